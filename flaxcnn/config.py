@@ -1,0 +1,284 @@
+"""Every option, with its default and its check. The defaults are the CIFAR study's recipe.
+
+Users edit the `ConfigDict` from `default_config`. `validate` turns it into the frozen, typed
+`Config` that the rest of the package reads.
+"""
+
+import dataclasses
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ml_collections import ConfigDict
+
+from flaxcnn.errors import UserError, suggest
+
+
+def option(
+    default: Any,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    recipe: bool = True,
+) -> Any:
+    """Declare bounds. `recipe=False` marks an option that may change when a run resumes."""
+    bounds = {"at least": least, "above": above, "at most": most, "below": below}
+    given = {words: bound for words, bound in bounds.items() if bound is not None}
+    return dataclasses.field(default=default, metadata={"bounds": given, "recipe": recipe})
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = "resnet18"
+    # "imagenet", a Hugging Face name, a safetensors file, or a flaxcnn run.
+    pretrained: str | None = None
+    # Train the head alone. BatchNorm in the backbone keeps its statistics.
+    frozen: bool = False
+    # None keeps the model's own rate.
+    dropout: float | None = option(None, least=0, below=1)
+    # Units of a hidden dense layer in the head: 0 for none, None for the model's own.
+    head_units: int | None = option(None, least=0)
+    skips: bool = True
+    batch_norm: bool = True
+    # Saves two all-reduces per layer, but makes the result depend on the device count.
+    per_device_batch_norm: bool = False
+    # Multipliers on the blocks per stage and on the channels.
+    depth: float = option(1.0, above=0, most=16)
+    width: float = option(1.0, above=0, most=16)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    # "digits", "cifar10", "cifar100", "tfds:NAME" or a path.
+    source: str = option("cifar10", recipe=False)
+    # One side, or (height, width). None keeps the size of arrays; photos get their median shape,
+    # scaled down to `auto_size` squared pixels.
+    image_size: int | tuple[int, int] | None = option(None, least=1, most=4096)
+    auto_size: int = option(224, least=8, most=4096)
+    # "stretch" and "pad" keep the whole picture; "crop" fills the frame and cuts the overhang.
+    resize: Literal["stretch", "pad", "crop"] = "stretch"
+    # Images are stored at image_size / crop_fraction, and evaluated on their centre.
+    crop_fraction: float = option(1.0, least=0.5, most=1)
+    # Evaluate on this share of the training set, leaving any test set unread. None uses the
+    # source's own held-out set, or 0.2 where it has none.
+    validation_fraction: float | None = option(None, above=0, below=1)
+    # None follows `seed`.
+    split_seed: int | None = option(None, least=0, below=2**32)
+    # Keep only these classes.
+    classes: tuple[str, ...] | None = None
+    # Keep a stratified sample of this many images.
+    train_examples: int | None = option(None, least=1)
+    test_examples: int | None = option(None, least=1)
+    # Photos are decoded once into a cache on disk up to this size, and on every pass beyond it.
+    cache_gb: float = option(8.0, least=0, recipe=False)
+    # Images stay in device memory up to this size, and stream from the host beyond it.
+    device_gb: float = option(1.0, least=0, recipe=False)
+    # Grain worker processes for streamed data; 0 decodes in threads.
+    workers: int = option(0, least=0, recipe=False)
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    # Mirror half of the images.
+    flip: bool = True
+    # Pad with this many black pixels, then crop at random.
+    crop_padding: int = option(4, least=0)
+    # Brightness, contrast and saturation factors are drawn from 1 ± this.
+    color_jitter: float = option(0.2, least=0, most=1)
+    # The largest angle, in degrees.
+    rotation: float = option(15.0, least=0, most=180)
+    # The least share of the area that a random resized crop keeps; None turns it off.
+    resized_crop: float | None = option(None, above=0, most=1)
+    # One TrivialAugment (wide) operation per image.
+    trivial: bool = False
+    # The probability of erasing a random rectangle.
+    erasing: float = option(0.0, least=0, most=1)
+    # Beta-distribution parameters; 0 turns one off. With both on, each image gets one of them.
+    mixup: float = option(0.0, least=0)
+    cutmix: float = option(0.0, least=0)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
+    learning_rate: float = option(0.1, above=0)
+    # The backbone's rate as a multiple of the head's.
+    backbone_rate: float = option(1.0, above=0)
+    momentum: float = option(0.9, least=0, below=1)
+    nesterov: bool = False
+    # As in PyTorch: added to the gradient for sgd and adam, decoupled for adamw and muon.
+    weight_decay: float = option(5e-4, least=0)
+    schedule: Literal["step", "cosine", "linear", "constant"] = "step"
+    # Shares of the run after which the step schedule divides the rate by 10.
+    milestones: tuple[float, ...] = option((0.3, 0.6, 0.8), above=0, below=1)
+    # The share of the run over which the rate rises from zero.
+    warmup: float = option(0.0, least=0, below=1)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: int = option(200, least=1)
+    # Over all devices.
+    batch_size: int = option(128, least=1)
+    # Split each batch into this many passes, to save memory. BatchNorm sees one pass at a time.
+    accumulate: int = option(1, least=1)
+    label_smoothing: float = option(0.0, least=0, below=1)
+    # How the loss treats unequal classes, and how strongly (1 is the textbook correction).
+    imbalance: Literal["none", "logit_adjustment", "class_weights"] = "none"
+    imbalance_strength: float = option(1.0, least=0, most=2)
+    # Decay of an average of the weights, which is then what is evaluated and saved; 0 for none.
+    ema: float = option(0.0, least=0, below=1)
+    # Epochs between evaluations. The last epoch is always evaluated.
+    evaluate_every: int = option(1, least=1)
+    # Checkpoint and stop after this many seconds.
+    time_limit: float | None = option(None, above=0, recipe=False)
+    checkpoint_seconds: float = option(120.0, least=0, recipe=False)
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    # "plain" uses the stock XLA operations that the tuned ones are tested against.
+    lowering: Literal["tuned", "plain"] = option("tuned", recipe=False)
+    # Use this many devices. None uses every accelerator, or one device per CPU core.
+    devices: int | None = option(None, least=1, recipe=False)
+    # Steps sent to the device at once. None chooses by platform.
+    steps_per_dispatch: int | None = option(None, least=1, recipe=False)
+    # Bit-for-bit repeatable results on a GPU, at some cost in speed. A CPU always gives them.
+    deterministic: bool = option(False, recipe=False)
+    # Capture cuDNN convolutions and loops in CUDA graphs too.
+    cuda_graphs: bool = option(False, recipe=False)
+    tensorboard: bool = option(True, recipe=False)
+    # Write a JAX profile of a few steps to RUN/profile.
+    profile: bool = option(False, recipe=False)
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = option(0, least=0, below=2**32)
+    # Of the arithmetic; parameters are float32. "auto" is bfloat16 where the hardware has it.
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    augment: AugmentConfig = AugmentConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+
+def default_config() -> ConfigDict:
+    # `validate` checks types, with better messages than ConfigDict's.
+    return ConfigDict(dataclasses.asdict(Config()), type_safe=False)
+
+
+def validate(config: ConfigDict | Mapping[str, Any] | Config) -> Config:
+    """Check every option. Those that are absent take their defaults."""
+    if isinstance(config, Config):
+        config = dataclasses.asdict(config)
+    return _build(Config, config, prefix="")
+
+
+def options(section: Any = None, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field, Any]]:
+    """The dotted key, declaration and value of every option."""
+    section = section or Config()
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from options(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field, value
+
+
+def recipe_differences(old: Config, new: Config) -> list[str]:
+    """Describe each change that could change the result."""
+    return [
+        f"{key} was {before!r} and is now {after!r}"
+        for (key, field, before), (_, _, after) in zip(options(old), options(new), strict=True)
+        if before != after and field.metadata.get("recipe", True)
+    ]
+
+
+def unknown_option(key: str) -> UserError:
+    keys = [known for known, _, _ in options()]
+    same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+    hint = f"Did you mean {same_name[0]!r}?" if same_name else suggest(key, keys)
+    return UserError(f"There is no option {key!r}. {hint}")
+
+
+def _build(section: type, values: Any, prefix: str) -> Any:
+    if not isinstance(values, ConfigDict | Mapping):
+        raise UserError(f"{prefix[:-1] or 'A config'} must be a ConfigDict, not {values!r}.")
+    fields = {field.name: field for field in dataclasses.fields(section)}
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            raise unknown_option(prefix + name)
+        field = fields[name]
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            checked[name] = _build(field.type, value, f"{prefix}{name}.")
+        else:
+            checked[name] = _check(prefix + name, field, value)
+    return section(**checked)
+
+
+_WITHIN = {
+    "at least": lambda value, bound: value >= bound,
+    "above": lambda value, bound: value > bound,
+    "at most": lambda value, bound: value <= bound,
+    "below": lambda value, bound: value < bound,
+}
+
+
+def _check(key: str, field: dataclasses.Field, value: Any) -> Any:
+    if typing.get_origin(field.type) is Literal and value not in typing.get_args(field.type):
+        hint = suggest(str(value), typing.get_args(field.type))
+        raise UserError(f"{key} cannot be {value!r}. {hint}")
+    try:
+        value = _convert(field.type, value)
+    except TypeError:
+        raise UserError(f"{key} must be {_describe(field.type)}, not {value!r}.") from None
+    bounds = field.metadata.get("bounds", {})
+    for number in value if isinstance(value, tuple) else (value,):
+        if number is not None and not all(_WITHIN[w](number, b) for w, b in bounds.items()):
+            wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items())
+            raise UserError(f"{key} must be {wanted}, not {value!r}.")
+    return value
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    """`value` as the annotated type, or a TypeError."""
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if origin in (types.UnionType, typing.Union):
+        for member in members:
+            try:
+                return _convert(member, value)
+            except TypeError:
+                continue
+    elif origin is tuple and isinstance(value, list | tuple):
+        if members[-1] is ... or len(members) == len(value):
+            return tuple(_convert(members[0], item) for item in value)
+    elif kind in (int, float):
+        if is_number and math.isfinite(value) and kind(value) == value:
+            return kind(value)
+    elif kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif origin is Literal or (origin is None and isinstance(value, kind)):
+        return value
+    raise TypeError
+
+
+def _describe(kind: Any) -> str:
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple:
+        return f"a {'list' if members[-1] is ... else 'pair'} (each {_describe(members[0])})"
+    if members:
+        return " or ".join(_describe(member) for member in members)
+    words = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+    return words.get(kind, "None")

@@ -1,0 +1,1 @@
+"""Sources, splits, the Grain pipeline and augmentation."""

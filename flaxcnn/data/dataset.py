@@ -1,0 +1,67 @@
+"""What every source gives: uint8 images and their labels, by index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+
+class Images(Protocol):
+    """An array, or something that reads images on demand and can be sent to a worker process."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(images, height, width, channels)."""
+
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray:
+        """The uint8 images at a vector of indices."""
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a picture of any size becomes the model's input. Training and prediction share it."""
+
+    size: tuple[int, int]
+    channels: int = 3
+    resize: Literal["stretch", "pad", "crop"] = "stretch"
+    crop_fraction: float = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        """The size that a source gives. The crop to `size` happens on the device."""
+        height, width = self.size
+        return round(height / self.crop_fraction), round(width / self.crop_fraction)
+
+
+@dataclass(frozen=True)
+class Split:
+    images: Images
+    labels: np.ndarray
+    # Of the content, labels and order: not of where the data lies, or of the image size.
+    fingerprint: str
+    # Paths relative to the source, where the images are files.
+    names: Sequence[str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A file that was left out."""
+
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: tuple[str, ...]
+    framing: Framing
+    train: Split
+    test: Split
+    # Where `test` came from, in words: "test set", "val/ folder", "20% split, seed 0".
+    held_out: str
+    skipped: tuple[Skipped, ...] = ()

@@ -1,0 +1,16 @@
+"""The error that a user can fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the input. The message names the cause and the fix, in a sentence or two."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid choice, or all of them when none is near."""
+    choices = list(choices)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Convolution, pooling and normalisation: one signature each, lowered per platform."""

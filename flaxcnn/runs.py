@@ -1,0 +1,92 @@
+"""The run folder: the names and formats of its files. docs/formats.md describes them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flaxcnn import files
+from flaxcnn.errors import UserError
+
+RUN_FORMAT = 1
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON record, refusing one that a later release wrote."""
+    try:
+        record = files.read_json(path)
+        version = int(record["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this flaxcnn reads up to {newest}. "
+            "Upgrade flaxcnn to open it."
+        )
+    return record
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Run":
+        run = cls(Path(path).expanduser())
+        if not run.exists():
+            raise UserError(f"{path} is not a run: it has no run.json. Give a `train` --workdir.")
+        run.record()
+        return run
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def record(self) -> dict[str, Any]:
+        """What was known before the first step: the data, the model's size, the machine."""
+        return read_versioned(self.path / "run.json", RUN_FORMAT)
+
+    def config(self) -> dict[str, Any]:
+        return files.read_json(self.path / "config.json")
+
+    def history(self) -> list[dict[str, Any]]:
+        """One row per finished epoch."""
+        path = self.path / "metrics.jsonl"
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def summary(self) -> dict[str, Any] | None:
+        """The figures of the saved model; None until there is one."""
+        path = self.path / "summary.json"
+        return files.read_json(path) if path.exists() else None
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        """The arrays of "predictions" or "samples"; empty until they are written."""
+        path = self.path / f"{name}.npz"
+        if not path.exists():
+            return {}
+        with np.load(path) as archive:
+            return dict(archive)
+
+    def write_json(self, name: str, value: Any) -> None:
+        files.write_json(self.path / f"{name}.json", value)
+
+    def write_history(self, rows: list[dict[str, Any]]) -> None:
+        files.write_text(self.path / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in rows))
+
+    def write_arrays(self, name: str, arrays: dict[str, Any]) -> None:
+        with files.replacing(self.path / f"{name}.npz") as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
