@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier
 
 from flaxcnn.config import AugmentConfig
 from flaxcnn.data.augment import color, erasing, geometry, mixing, trivial
@@ -53,13 +54,15 @@ def is_random(config: AugmentConfig) -> bool:
 
 
 def _transform(image: jax.Array, draws: Draws, config: AugmentConfig, size: Size) -> jax.Array:
+    # Without the barriers, XLA fuses each stage into every reader of its pixels and repeats it
+    # there: 4 to 9 times slower on a CPU.
     if config.resized_crop:
         box = geometry.sample_resized_crop(draws, size_of(image), config.resized_crop)
-        image = geometry.resized_crop(image, box, size)
+        image = optimization_barrier(geometry.resized_crop(image, box, size))
     view = geometry.sample_view(draws, config, size_of(image), size)
-    image = geometry.take_view(image, view, size)
+    image = optimization_barrier(geometry.take_view(image, view, size))
     if config.trivial:
-        image = trivial.trivial_augment(image, trivial.sample_choice(draws))
+        image = optimization_barrier(trivial.trivial_augment(image, trivial.sample_choice(draws)))
     image = image.astype(jnp.float32)
     if config.color_jitter:
         image = color.jitter(image, color.sample_jitter(draws, config.color_jitter))
