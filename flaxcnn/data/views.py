@@ -1,0 +1,77 @@
+"""`Images` that are not held in memory. They pickle without their pixels."""
+
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flaxcnn.data.dataset import Framing, Images
+from flaxcnn.data.images import UnreadableImage, read_image
+from flaxcnn.data.listing import Originals
+from flaxcnn.errors import UserError
+
+
+class Mapped:
+    """A file of raw pixels."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
+        self.path, self.shape = path, shape
+        # Held open, so that this run outlives another process replacing the cache.
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Mapped, (self.path, self.shape)
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        # A map that lasted would keep every page it had touched in the resident set.
+        return np.asarray(np.memmap(self._file, np.uint8, "r", shape=self.shape)).take(indices, 0)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Decodes on every read, in the calling thread."""
+
+    originals: Originals
+    keys: np.ndarray
+    framing: Framing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.keys), *self.framing.stored_size, self.framing.channels
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(indices), *self.shape[1:]), np.uint8)
+        for position, key in enumerate(self.keys[indices]):
+            try:
+                batch[position] = read_image(self.originals.read(key), self.framing)
+            except UnreadableImage as error:
+                raise UserError(
+                    f"{key} in {self.originals.location} can no longer be read: {error}. Restore "
+                    "it and run the command again."
+                ) from error
+        return batch
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of another's images."""
+
+    images: Images
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.images.shape[1:]
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        return self.images[self.rows[indices]]
+
+
+def select(images: Images, rows: np.ndarray) -> Images:
+    if not isinstance(images, np.ndarray):
+        return Rows(images, rows)
+    is_range = len(rows) and (np.diff(rows) == 1).all()
+    return images[rows[0] : rows[-1] + 1] if is_range else images[rows]

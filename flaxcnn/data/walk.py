@@ -1,0 +1,126 @@
+"""Which files in a folder or a zip are images, and how to read them."""
+
+import contextlib
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from flaxcnn.data.images import HEAD_BYTES, UnreadableImage, has_image_signature
+from flaxcnn.data.listing import composed
+from flaxcnn.errors import UserError
+
+# The last line's formats cannot be decoded. They are listed so that they get reported.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"),
+    *(".jxl", ".psd", ".svg", ".cr3", ".raf", ".orf", ".rw2"),
+)
+_JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information"}
+
+
+def is_junk(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in _JUNK
+
+
+def is_image(name: str, read: Callable[[str, int], bytes]) -> bool:
+    """By its suffix, or else by its first bytes."""
+    try:
+        return name.lower().endswith(_SUFFIXES) or has_image_signature(read(name, HEAD_BYTES))
+    except UnreadableImage:
+        return False
+
+
+class Folder:
+    """Files by their path below a folder, with forward slashes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        self.location = str(self._path)
+
+    def image_names(self) -> list[str]:
+        return _in_order(name for name in _walk("", (self._path,)) if is_image(name, self.read))
+
+    def read(self, name: str, size: int = -1) -> bytes:
+        try:
+            with (self._path / name).open("rb") as file:
+                return file.read(size)
+        except OSError as error:
+            raise UnreadableImage(error.strerror) from error
+
+    def stamp(self, name: str) -> object:
+        try:
+            status = (self._path / name).stat()
+        except OSError:
+            return None
+        # The change time also catches a copy that kept the size and the modification time.
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Zip:
+    """A `Folder` inside a zip, read in place."""
+
+    def __init__(self, path: Path) -> None:
+        self.location = str(path.resolve())
+        try:
+            self._archive = zipfile.ZipFile(path)
+        except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
+            raise UserError(f"{path} is not a readable zip ({error}). Copy it again.") from error
+        self._members = {_member_name(member): member for member in self._archive.infolist()}
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Zip, (Path(self.location),)
+
+    def image_names(self) -> list[str]:
+        return _in_order(
+            name
+            for name, member in self._members.items()
+            if not member.is_dir()
+            and not any(map(is_junk, name.split("/")))
+            and is_image(name, self.read)
+        )
+
+    def read(self, name: str, size: int = -1) -> bytes:
+        try:
+            with self._archive.open(self._members[name]) as file:
+                return file.read(size)
+        except Exception as error:  # Each decompressor has error types of its own.
+            encrypted = name in self._members and self._members[name].flag_bits & 1
+            reason = "needs a password" if encrypted else f"cannot be unzipped ({error})"
+            raise UnreadableImage(reason) from error
+
+    def stamp(self, name: str) -> object:
+        return self._members[name].file_size, self._members[name].CRC
+
+
+def _in_order(names: Iterator[str]) -> list[str]:
+    return sorted(names, key=lambda name: (composed(name), name))
+
+
+def _walk(prefix: str, trail: tuple[Path, ...]) -> Iterator[str]:
+    """The files below the last of `trail`, the real paths of the folders that led here."""
+    try:
+        entries = [entry for entry in os.scandir(trail[-1]) if not is_junk(entry.name)]
+    except OSError as error:
+        raise UserError(
+            f"Cannot list {trail[-1]}: {error.strerror}. Fix its permissions or move it away."
+        ) from error
+    for entry in entries:
+        # A link is examined through Path, which answers False where DirEntry raises on a loop.
+        target = Path(entry) if entry.is_symlink() else entry
+        if target.is_dir():
+            real = Path(entry).resolve()
+            if not any(folder.is_relative_to(real) for folder in trail):
+                yield from _walk(f"{prefix}{entry.name}/", (*trail, real))
+        # A broken link stays, to be reported. A pipe or a device would block its reader.
+        elif target.is_file() or not Path(entry).exists():
+            yield prefix + entry.name
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
+    # macOS writes UTF-8 without the flag that says so, and zipfile then assumes code page 437.
+    if not member.flag_bits & 0x800:
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode("utf-8")
+    return "/".join(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
