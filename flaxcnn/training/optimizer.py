@@ -12,7 +12,8 @@ from flaxcnn.config import OptimizerConfig
 
 # The size of a typical AdamW update. Giving Muon's the same lets the two share a rate and a decay.
 MUON_RMS = 0.2
-# Newton-Schulz iterations are most of Muon's cost. Preconditioning lets us run 3 in place of 5.
+# Newton-Schulz iterations are most of Muon's cost. Three, as in airbench, leave only weak
+# directions short of full size.
 MUON_ITERATIONS = 3
 
 
@@ -83,7 +84,6 @@ def _muon(
     return optax.contrib.muon(
         learning_rate,
         ns_steps=MUON_ITERATIONS,
-        preconditioning="schatten",
         beta=config.momentum,
         nesterov=config.nesterov,
         weight_decay=weight_decay,

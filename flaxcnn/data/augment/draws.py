@@ -23,7 +23,7 @@ class Draws:
         self._unused: Iterator[jax.Array] = iter(uniforms)
 
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> jax.Array:
-        return low + next(self._unused) * jnp.subtract(high, low)
+        return next(self._unused) * jnp.subtract(high, low) + low
 
     def chance(self, probability: float) -> jax.Array:
         return self.uniform() < probability
