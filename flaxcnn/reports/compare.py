@@ -1,0 +1,163 @@
+"""`flaxcnn compare`: runs side by side, in the terminal and as one HTML file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flaxcnn import files
+from flaxcnn.errors import UserError
+from flaxcnn.reports import comparison as findings
+from flaxcnn.reports import figures, formatting, pages, terminal
+from flaxcnn.reports.snapshot import Snapshot
+from flaxcnn.runs import Run
+
+DEFAULT_OUTPUT = Path("compare.html")
+# How a later comparison knows that a file is safe to replace.
+_SIGNATURE = b'<meta name="generator" content="flaxcnn compare.html">'
+# Pairs grow with the square of the runs. The tables show those of the best runs.
+MOST_PAIRS = 28
+_RUNS_PER_TABLE = 5
+TEST_NOTE = (
+    "Exact McNemar test of top-1, Holm-corrected over all pairs, at the 5% level. "
+    "It covers the luck of the held-out sample, not that of the training seed."
+)
+
+
+def compare(paths: Sequence[str | Path], output: Path | None = None) -> dict[str, Any]:
+    """Write the comparison's page, and return its findings. docs/reports.md lists the keys."""
+    folders = _open(paths)
+    output = Path(output).expanduser() if output else _default_output()
+    runs = {name: Snapshot.read(run) for name, run in folders.items()}
+    comparison: dict[str, Any] = {
+        "runs": [
+            findings.describe(name, run) | {"path": str(folders[name].path)}
+            for name, run in runs.items()
+        ],
+        "warnings": findings.warnings(runs),
+        "paired_tests": findings.paired_tests(runs),
+        "per_class_f1": findings.per_class_f1(runs),
+        "differing_options": findings.differing_options(runs),
+        "html": str(output),
+    }
+    page = pages.render(
+        "compare.html",
+        **comparison,
+        overview=_overview(comparison),
+        tests=_tests(comparison),
+        test_note=TEST_NOTE,
+        class_order=_by_spread(comparison["per_class_f1"]),
+        keys=[figures.Line(name, [], style) for style, name in enumerate(runs)],
+        charts=_charts(runs),
+    )
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(output.resolve(), page)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {output}: {error.strerror}. Name another file with --output."
+        ) from None
+    return comparison
+
+
+def print_comparison(comparison: Mapping[str, Any]) -> None:
+    terminal.print_table(*_overview(comparison))
+
+    names, f1 = [run["name"] for run in comparison["runs"]], comparison["per_class_f1"]
+    title, classes = "F1 by class", list(f1)
+    if len(classes) > terminal.ALL_CLASSES_UP_TO:
+        classes = _by_spread(f1)[: terminal.SELECTED_CLASSES]
+        title = f"F1: the {len(classes)} of {len(f1):,} classes that differ most"
+    for start in range(0, len(names), _RUNS_PER_TABLE):
+        part = slice(start, start + _RUNS_PER_TABLE)
+        rows = ([name, *map(formatting.score, f1[name][part])] for name in classes)
+        terminal.print_table([title, *names[part]], rows)
+
+    if tests := comparison["paired_tests"]:
+        terminal.print_table(*_tests(comparison), names=2)
+        if len(tests) > MOST_PAIRS:
+            terminal.print_line(f"These are the first {MOST_PAIRS} of {len(tests):,} pairs.")
+        terminal.print_line(TEST_NOTE, style="dim")
+    terminal.print_line("")
+    for warning in comparison["warnings"]:
+        terminal.print_line(warning, style="yellow")
+    terminal.print_line(f"Curves and every class: {comparison['html']}")
+
+
+def _open(paths: Sequence[str | Path]) -> dict[str, Run]:
+    """Name each run by the shortest end of its path that no other run shares."""
+    if not paths:
+        raise UserError("There are no runs to compare. Give their folders.")
+    runs: dict[tuple[str, ...], Run] = {}
+    for run in map(Run.open, paths):
+        if runs.setdefault(run.path.resolve().parts, run) is not run:
+            raise UserError(f"The run {run.path} is given twice. Give each run once.")
+
+    def name(parts: tuple[str, ...]) -> str:
+        length = 1
+        while sum(other[-length:] == parts[-length:] for other in runs) > 1:
+            length += 1
+        return Path(*parts[-length:]).as_posix()
+
+    return {name(parts): run for parts, run in runs.items()}
+
+
+def _default_output() -> Path:
+    path = DEFAULT_OUTPUT
+    if path.exists() and not (path.is_file() and _SIGNATURE in path.read_bytes()):
+        raise UserError(
+            f"{path} exists and is not a flaxcnn comparison. Move it, or name a file with --output."
+        )
+    return path
+
+
+def _overview(comparison: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    columns = {
+        "Top-1": ("top1", formatting.percent),
+        "Top-5": ("top5", formatting.percent),
+        "Macro-F1": ("macro_f1", formatting.score),
+        "Parameters": ("parameters", formatting.magnitude),
+        "MACs": ("macs", formatting.magnitude),
+        "Time": ("wall_seconds", formatting.duration),
+    }
+    return ["Run", *columns], [
+        [run["name"], *(show(run[key]) for key, show in columns.values())]
+        for run in comparison["runs"]
+    ]
+
+
+def _tests(comparison: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    return ["Run", "Against", "Points", "Won/lost", "p", "Verdict"], [
+        [
+            test["first"],
+            test["second"],
+            f"{test['difference'] * 100:+.2f}",
+            f"{test['only_first']:,}/{test['only_second']:,}",
+            "<0.001" if test["adjusted_p_value"] < 0.001 else f"{test['adjusted_p_value']:.3f}",
+            "beyond noise" if test["significant"] else "within noise",
+        ]
+        for test in comparison["paired_tests"][:MOST_PAIRS]
+    ]
+
+
+def _by_spread(f1: Mapping[str, Sequence[float | None]]) -> list[str]:
+    """Class names, starting with the one on which the runs differ most."""
+
+    def spread(name: str) -> float:
+        known = [value for value in f1[name] if value is not None]
+        return max(known) - min(known) if len(known) > 1 else -1
+
+    return sorted(f1, key=spread, reverse=True)
+
+
+def _charts(runs: findings.Runs) -> list[figures.Chart]:
+    histories = {name: run.history for name, run in runs.items()}
+    by_time = {"x": "wall_seconds", "x_label": "seconds"}
+    charts = [
+        figures.overlay("Held-out top-1", histories, "test_top1", percent=True),
+        figures.overlay("Held-out loss", histories, "test_loss", from_zero=True),
+        figures.overlay("Held-out macro-F1", histories, "test_macro_f1", percent=True),
+        figures.overlay("Training top-1", histories, "train_top1", percent=True),
+        figures.overlay("Training loss", histories, "train_loss", from_zero=True),
+        figures.overlay("Held-out top-1 by time", histories, "test_top1", percent=True, **by_time),
+    ]
+    return [chart for chart in charts if chart]

@@ -1,0 +1,51 @@
+"""Numbers and names as text, the same in the terminal and in HTML."""
+
+import math
+import re
+
+MISSING = "-"
+
+
+def number(value: float | None, spec: str = ",.0f") -> str:
+    return format(value, spec) if value is not None and math.isfinite(value) else MISSING
+
+
+def percent(value: float | None) -> str:
+    return number(value, ".2%")
+
+
+def score(value: float | None) -> str:
+    return number(value, ".3f")
+
+
+def magnitude(value: float | None) -> str:
+    """A large count to three figures, such as 11.2 M."""
+    if value is None:
+        return MISSING
+    value = float(f"{value:.3g}")  # Round first, so that 999,999 becomes 1 M.
+    for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{value / size:g} {unit}"
+    return f"{value:g}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def image_size(size: list[int]) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and undecodable bytes, which file names may hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,71 @@
+"""A run folder read once, whether training is under way, stopped or finished."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from flaxcnn.runs import Run
+from flaxcnn.scores import class_scores
+
+State = Literal["in progress", "stopped", "finished"]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    record: dict[str, Any]
+    # The config, by dotted key.
+    options: dict[str, Any]
+    history: list[dict[str, Any]]
+    predictions: dict[str, np.ndarray]
+    state: State
+    # Epochs completed.
+    epochs: int
+    # The newest figures, under summary.json's names. None stands for one not measured yet.
+    scores: dict[str, Any]
+
+    @classmethod
+    def read(cls, run: Run) -> "Snapshot":
+        record, history, summary = run.record(), run.history(), run.summary()
+        predictions = run.arrays("predictions")
+        last = history[-1] if history else {"epoch": 0, "step": 0}
+        scores = _history_scores(history)
+        if predictions:
+            labels, predicted = predictions["labels"], predictions["predicted"]
+            scores |= class_scores(labels, predicted, record["data"]["classes"])
+            scores["top1"] = float(np.mean(labels == predicted))
+        state: State = "in progress"
+        # A resumed run keeps the summary of its earlier stop until it saves a model again.
+        if summary and summary["step"] >= last["step"]:
+            state = "finished" if summary["finished"] else "stopped"
+            scores |= summary
+        options = dict(_flatten(run.config()))
+        return cls(record, options, history, predictions, state, last["epoch"], scores)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return self.record["data"]
+
+    @property
+    def planned_epochs(self) -> int:
+        return self.options["train.epochs"]
+
+
+def _history_scores(history: list[dict[str, Any]]) -> dict[str, Any]:
+    newest = {key: value for row in history for key, value in row.items()}
+    return {
+        **{key: newest.get(f"test_{key}") for key in ("top1", "top5", "macro_f1", "loss")},
+        **{key: newest.get(key) for key in ("images_per_second", "wall_seconds")},
+        "balanced_accuracy": None,
+        "clean_train_top1": None,
+        "per_class": {},
+    }
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
