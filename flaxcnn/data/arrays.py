@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from flaxcnn.data.dataset import Images
 from flaxcnn.data.images import UnreadableImage, as_uint8
@@ -49,7 +50,7 @@ def list_arrays(
 
 
 def list_digits() -> Listing:
-    # Importing scikit-learn to call load_digits takes a hundred times longer than the file.
+    # Importing scikit-learn to call load_digits would add a second to every start.
     spec = importlib.util.find_spec("sklearn")
     assert spec and spec.origin
     table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
@@ -76,7 +77,7 @@ def list_npz(path: Path) -> Listing:
 def _read(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays that are needed, by lower-case name, and the parts that they make up."""
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as stream, NpzFile(stream, allow_pickle=False) as file:
             keys = {key.lower(): key for key in file.files}
             held_out = [part for part in HELD_OUT_NAMES if {f"x_{part}", f"y_{part}"} & set(keys)]
             parts = (["train"] if "x_train" in keys or not held_out else []) + held_out[:1]

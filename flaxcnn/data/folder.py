@@ -36,11 +36,14 @@ def list_photos(path: Path, known_classes: Collection[str] = ()) -> Listing:
         loose += more
 
     train, held_out = _parts(folders)
-    if train or held_out:
+    if train:
         if unused := [f"{name}/" for name in folders if name not in (train, held_out)]:
             console.say(f"Not using {some_of(unused)} in {path}.")
         parts = [_descend(folders.get(name, [])) for name in (train, held_out)]
-    elif not folders or all(name.casefold() in _TRAIN_NAMES + HELD_OUT_NAMES for name in folders):
+    elif held_out:
+        others = {name: folders[name] for name in folders if name.casefold() not in HELD_OUT_NAMES}
+        parts = [(others, []), _descend(folders[held_out])]
+    elif all(name.casefold() in _TRAIN_NAMES + HELD_OUT_NAMES for name in folders):
         raise UserError(
             f"{path} holds images ({some_of(names, 2)}) but no class folders. {_EXPECTED}"
         )

@@ -1,7 +1,8 @@
 """TensorFlow Datasets, without TensorFlow: its checksummed downloads and prepared ArrayRecords."""
 
-import importlib.util
+import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -124,10 +125,12 @@ def _prepared(name: str) -> Any:
     # A namespace would fetch a list of community datasets, and then run their code.
     if dataset is None or dataset.namespace:
         raise UserError(f"Cannot use tfds:{name}. Write tfds:NAME or tfds:NAME/CONFIG:VERSION.")
+    # TFDS reads this only on import, too early for a notebook that follows our advice to set it.
+    data_dir = os.environ.get("TFDS_DATA_DIR")
     try:
-        builder = tfds.core.read_only_builder.builder_from_files(name)
+        builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
     except tfds.core.DatasetNotFoundError:
-        builder = _prepare(tfds, name, dataset.name)
+        builder = _prepare(tfds, name, dataset.name, data_dir)
     if tfds.core.FileFormat.ARRAY_RECORD not in builder.info.available_file_formats():
         raise UserError(
             f"{builder.data_dir} was not prepared as ArrayRecord. Set TFDS_DATA_DIR to another "
@@ -137,13 +140,13 @@ def _prepared(name: str) -> Any:
     return builder
 
 
-def _prepare(tfds: Any, name: str, bare_name: str) -> Any:
+def _prepare(tfds: Any, name: str, bare_name: str, data_dir: str | None) -> Any:
     known = tfds.list_builders(with_community_datasets=False)
     if bare_name not in known:
         hint = suggest(bare_name, known)
         hint = hint if hint.endswith("?") else "Check the name, and TFDS_DATA_DIR."
         raise UserError(f"TFDS has no dataset {bare_name!r}. {hint}")
-    if not importlib.util.find_spec("tensorflow"):
+    if not find_spec("tensorflow"):
         raise UserError(
             f"tfds:{name} is not prepared, and preparing it needs TensorFlow. Run pip install "
             "'flaxcnn[tfds]', or set TFDS_DATA_DIR to a folder that has it as ArrayRecord."
@@ -151,7 +154,7 @@ def _prepare(tfds: Any, name: str, bare_name: str) -> Any:
     console.say(f"Preparing tfds:{name}. This happens once.")
     with locked(files.cache_dir("tfds") / bare_name):
         try:
-            builder = tfds.builder(name, file_format="array_record")
+            builder = tfds.builder(name, data_dir=data_dir, file_format="array_record")
             _keys(name, builder.info)
             options = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=options)

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from flaxcnn.data.dataset import Framing
+from flaxcnn.data.images import read_image
+from flaxcnn.data.sources import load_labelled
+from flaxcnn.errors import UserError
+
+X = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), np.uint8)
+Y = np.arange(12) % 3
+NAMES = np.array(["zebra", "ant", "émeu"])
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def save(x=X, y=Y, **changes):
+        arrays = {"x_train": x, "y_train": y, "x_test": x[:3], "y_test": y[:3]} | changes
+        np.savez(tmp_path / "data.npz", **{k: v for k, v in arrays.items() if v is not None})
+        return tmp_path / "data.npz"
+
+    return save
+
+
+def test_digits_are_scikit_learns(load):
+    data, real = load("digits"), load_digits()
+    assert (data.train.images.shape, len(data.test)) == ((1438, 8, 8, 1), 359)
+    whole, _ = load_labelled("digits", data.classes, data.framing)
+    np.testing.assert_array_equal(whole.images[..., 0], np.rint(real.images * 255 / 16))
+    np.testing.assert_array_equal(whole.labels, real.target)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (X, Y),
+        (X.transpose(0, 3, 1, 2), Y[:, None]),
+        (X / np.float32(255), np.eye(3)[Y]),
+        (X.astype(np.int64), Y.astype(float)),
+        (np.asfortranarray(X), NAMES[Y]),
+        (X, np.char.encode(NAMES[Y], "utf-8")),
+    ],
+)
+def test_npz_as_people_save_them(npz, load, x, y):
+    data = load(npz(x, y, classes=NAMES))
+    assert (data.classes, data.held_out) == (tuple(NAMES), "test set")
+    assert (data.train.images.dtype, data.train.labels.dtype) == (np.uint8, np.int32)
+    np.testing.assert_array_equal(data.train.images, X)
+    np.testing.assert_array_equal(data.train.labels, Y)
+    np.testing.assert_array_equal(data.test.images, X[:3])
+
+
+def test_labels_name_their_classes(npz, load):
+    assert load(npz(y=Y * 5 - 1)).classes == ("-1", "4", "9")
+    data = load(npz(y=NAMES[Y], x_test=None, y_test=None))
+    assert (data.classes, len(data.test)) == (("ant", "zebra", "émeu"), 3)
+    assert len(load(npz(classes=list("abcde"))).classes) == 5
+
+
+def test_grey_stays_grey_unless_rgb_is_asked_for(npz, load, pixels_of):
+    path = npz(X[..., 0])
+    np.testing.assert_array_equal(load(path).train.images, X[..., :1])
+    np.testing.assert_array_equal(pixels_of(load(path, channels=3).train), X[..., [0, 0, 0]])
+
+
+@pytest.mark.parametrize("cache_gb", [0, 1])
+def test_arrays_are_resized_as_photos_are(npz, load, pixels_of, cache_gb):
+    data = load(npz(), image_size=10, resize="pad", cache_gb=cache_gb)
+    expected = [read_image(image, Framing((10, 10), resize="pad")) for image in X]
+    np.testing.assert_array_equal(pixels_of(data.train), expected)
+    assert data.train.fingerprint == load(npz()).train.fingerprint
+
+
+def test_fingerprint_follows_content_labels_and_order(npz, load):
+    touched = X.copy()
+    touched[7, 3, 3, 1] ^= 1
+    versions = [(X, Y), (touched, Y), (X, np.roll(Y, 1)), (X[::-1], Y[::-1])]
+    assert len({load(npz(x, y)).train.fingerprint for x, y in versions}) == 4
+
+
+def test_classes_select_rows(npz, load):
+    data = load(npz(classes=NAMES), classes=("émeu", "zebra"))
+    np.testing.assert_array_equal(data.train.images, X[Y != 1])
+    np.testing.assert_array_equal(data.train.labels, Y[Y != 1] // 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"y_train": None}, "no y_train, only x_train"),
+        ({"y_test": None}, "no y_test"),
+        ({"y_train": Y[:5]}, "one label per image"),
+        ({"y_train": Y + 0.5}, "does not hold classes"),
+        ({"y_train": np.ones((12, 3))}, "several"),
+        ({"y_test": [0, 1, 7]}, "no training images: '7'"),
+        ({"x_train": X / 127.5 - 1}, "floats from 0 to 1"),
+        ({"x_train": X.reshape(12, -1)}, r"shape \(12, 144\)"),
+        ({"x_test": X[:3, :4]}, "one size"),
+        ({"classes": ["a", "b"]}, "label 2 is not one of the 2"),
+        ({"classes": ["a", "b", "a"]}, "repeats a name"),
+        ({"classes": NAMES.astype(object)}, "Python objects"),
+    ],
+)
+def test_wrong_arrays_are_explained(npz, load, changes, message):
+    with pytest.raises(UserError, match=message):
+        load(npz(**changes))
+
+
+def test_damaged_npz(npz, load):
+    path = npz()
+    whole = path.read_bytes()
+    for damaged in b"", whole[:2000], whole[:500] + b"flip" + whole[504:]:
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match="damaged"):
+            load(path)
+
+
+def test_unknown_sources(npz, load, tmp_path):
+    npz()
+    (tmp_path / "labels.csv").touch()
+    for source, message in [
+        ("cifar-100", "Did you mean 'cifar100'"),
+        (tmp_path / "dta.npz", "Did you mean .*data.npz"),
+        (tmp_path / "no/such/folder", "does not exist. Use digits"),
+        ("", "does not exist"),
+        (tmp_path / "labels.csv", "not a kind of data"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            load(source)

@@ -1,0 +1,48 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flaxcnn.data.split import hold_out, sample
+
+seeds = st.integers(0, 2**32 - 1)
+fractions = st.floats(0.01, 0.99)
+class_sizes = st.lists(st.integers(1, 40), min_size=1, max_size=6)
+
+
+def distinct(sizes):
+    return np.repeat(np.arange(len(sizes)), sizes), np.arange(sum(sizes), dtype=np.uint64)
+
+
+@given(class_sizes, fractions, seeds)
+def test_each_class_gives_its_share_and_keeps_one(sizes, fraction, seed):
+    labels, digests = distinct(sizes)
+    held = np.bincount(labels[hold_out(labels, digests, fraction, seed)], minlength=len(sizes))
+    assert held.tolist() == [min(size - 1, max(1, round(fraction * size))) for size in sizes]
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 15)), min_size=8), fractions, seeds)
+def test_copies_stay_together_even_across_classes(rows, fraction, seed):
+    labels, digests = np.array(rows).T
+    held = hold_out(labels, digests, fraction, seed)
+    assert not set(digests[held]) & set(digests[~held])
+    assert set(labels[~held]) == set(labels)
+
+
+def test_split_follows_seed_and_content_not_order():
+    labels, digests = distinct([50, 50])
+    held = hold_out(labels, digests, 0.2, 0)
+    assert (hold_out(labels[::-1], digests[::-1], 0.2, 0)[::-1] == held).all()
+    assert (hold_out(labels, digests, 0.2, 1) != held).any()
+
+
+@given(class_sizes, st.integers(6, 250), seeds)
+def test_sample_has_the_count_and_every_class(sizes, count, seed):
+    labels, digests = distinct(sizes)
+    rows = sample(labels, digests, count, seed)
+    assert len(set(rows)) == len(rows) == min(count, len(labels))
+    assert set(labels[rows]) == set(labels)
+
+
+def test_sample_keeps_proportions():
+    labels, digests = distinct([600, 300, 100])
+    assert np.bincount(labels[sample(labels, digests, 100, 0)]).tolist() == [60, 30, 10]
