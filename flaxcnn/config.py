@@ -46,12 +46,15 @@ class ModelConfig:
     # Units of a hidden dense layer in the head: 0 for none, None for the model's own.
     head_units: int | None = option(None, least=0)
     skips: bool = True
-    batch_norm: bool = True
+    # None keeps the model's own choice.
+    batch_norm: bool | None = None
     # Saves two all-reduces per layer, but makes the result depend on the device count.
     per_device_batch_norm: bool = False
     # Multipliers on the blocks per stage and on the channels.
     depth: float = option(1.0, above=0, most=16)
     width: float = option(1.0, above=0, most=16)
+    # The chance of skipping the last residual block; earlier blocks' chances rise to it.
+    stochastic_depth: float = option(0.0, least=0, below=1)
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,10 @@ class TrainConfig:
     imbalance_strength: float = option(1.0, least=0, most=2)
     # Decay of an average of the weights, which is then what is evaluated and saved; 0 for none.
     ema: float = option(0.0, least=0, below=1)
+    # Train at these multiples of the image size, in turn, for equal shares of the epochs.
+    resize_schedule: tuple[float, ...] = option((), above=0, most=1)
+    # At the end, also score the training set without augmentation.
+    score_training_set: bool = False
     # Epochs between evaluations. The last epoch is always evaluated.
     evaluate_every: int = option(1, least=1)
     # Checkpoint and stop after this many seconds.

@@ -14,3 +14,12 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+class Diverged(UserError):
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"Training diverged: the loss or the weights are not finite at step {step}. The last "
+            "good checkpoint is kept; try a lower optimizer.learning_rate in a new --workdir."
+        )
+        self.step = step

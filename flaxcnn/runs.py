@@ -69,9 +69,12 @@ class Run:
         return [json.loads(line) for line in lines]
 
     def summary(self) -> dict[str, Any] | None:
-        """The figures of the saved model; None until there is one."""
+        """About the saved model; None until there is one."""
         path = self.path / "summary.json"
         return files.read_json(path) if path.exists() else None
+
+    def is_finished(self) -> bool:
+        return bool((self.summary() or {}).get("finished"))
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         """The arrays of "predictions" or "samples"; empty until they are written."""

@@ -100,6 +100,11 @@ def load_labelled(
     return _split(listing, images, digests), listing.skipped
 
 
+def is_name(source: str) -> bool:
+    """Whether `source` names a published set, and not a path."""
+    return source in ("digits", *cifar.LAYOUTS) or source.startswith("tfds:")
+
+
 def _list(source: str, known_classes: Collection[str] = ()) -> Listing:
     if source == "digits":
         return arrays.list_digits()

@@ -39,7 +39,8 @@ class Snapshot:
         # A resumed run keeps the summary of its earlier stop until it saves a model again.
         if summary and summary["step"] >= last["step"]:
             state = "finished" if summary["finished"] else "stopped"
-            scores |= summary
+            # A stopped run has none of its own, and shows its last evaluation.
+            scores |= {key: value for key, value in summary.items() if value is not None}
         options = dict(_flatten(run.config()))
         return cls(record, options, history, predictions, state, last["epoch"], scores)
 

@@ -1,0 +1,15 @@
+"""The hybrid on CIFAR-100 with the study's recipe.
+
+flaxcnn train --config cifar100_hybrid
+"""
+
+from ml_collections import ConfigDict
+
+from flaxcnn import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.source = "cifar100"
+    config.model.name = "hybrid"
+    return config

@@ -1,0 +1,15 @@
+"""ResNet-18 on CIFAR-10 with the study's recipe.
+
+flaxcnn train --config cifar10_resnet18
+"""
+
+from ml_collections import ConfigDict
+
+from flaxcnn import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.source = "cifar10"
+    config.model.name = "resnet18"
+    return config

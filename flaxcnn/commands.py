@@ -1,0 +1,92 @@
+"""One function per command. Each imports only what it needs, since JAX is slow to load."""
+
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+from flaxcnn.config import Config, validate
+from flaxcnn.config_files import find_config, load_config, parse_value
+from flaxcnn.console import say
+
+Overrides = dict[str, str]
+
+
+def train(config: str, overrides: Overrides, workdir: Path | None, json: bool) -> None:
+    checked = _load(config, overrides)
+    from flaxcnn.reports.terminal import print_scores
+    from flaxcnn.runtime.cluster import is_leader
+    from flaxcnn.training.train import train
+
+    summary = train(checked, workdir or _default_workdir(config))
+    if is_leader() and (json or summary["finished"]):
+        _show(summary, print_scores, json)
+
+
+def inspect(config: str, overrides: Overrides, json: bool) -> None:
+    checked = _load(config, overrides)
+    from flaxcnn.studies.inspect import inspect, print_inspection
+
+    _show(inspect(checked), print_inspection, json)
+
+
+def benchmark(config: str, overrides: Overrides, seconds: float, json: bool) -> None:
+    checked = _load(config, overrides)
+    from flaxcnn.runtime.cluster import is_leader
+    from flaxcnn.studies.benchmark import benchmark, print_benchmark
+
+    result = benchmark(checked, seconds)
+    if is_leader():
+        _show(result, print_benchmark, json)
+
+
+def evaluate(run: str, data: str | None, flip_tta: bool, precision: str | None, json: bool) -> None:
+    from flaxcnn.inference.evaluate import evaluate
+    from flaxcnn.reports.terminal import print_scores
+
+    _show(evaluate(run, data, flip_tta, precision), print_scores, json)
+
+
+def predict(**options: Any) -> None:
+    from flaxcnn.inference.predict import predict
+
+    predict(**options)
+
+
+def export(run: str, output: Path, config: str | None) -> None:
+    from flaxcnn.inference.export import export
+
+    if config:
+        load_config(config)
+    export(run, output)
+    say(f"Wrote {output}")
+
+
+def compare(runs: list[str], output: Path | None, json: bool) -> None:
+    from flaxcnn.reports.compare import compare, print_comparison
+
+    _show(compare(runs, output), print_comparison, json)
+
+
+def sweep(config: str, overrides: Overrides, workdir: Path | None, **options: Any) -> None:
+    from flaxcnn.studies.sweep import sweep
+
+    sweep(config, workdir or _default_workdir(config), _parse(overrides), **options)
+
+
+def _parse(overrides: Overrides) -> dict[str, Any]:
+    return {key: parse_value(key, text) for key, text in overrides.items()}
+
+
+def _load(config: str, overrides: Overrides) -> Config:
+    return validate(load_config(config, _parse(overrides)))
+
+
+def _default_workdir(config: str) -> Path:
+    return Path("runs") / find_config(config).stem
+
+
+def _show(result: dict[str, Any], print_for_people: Any, as_json: bool) -> None:
+    if as_json:
+        print(dumps(result, indent=2))
+    else:
+        print_for_people(result)

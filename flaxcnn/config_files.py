@@ -1,0 +1,85 @@
+"""Finding a config file, running it, and applying overrides from the command line."""
+
+import ast
+import runpy
+import traceback
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from flaxcnn.config import options, unknown_option
+from flaxcnn.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).parent
+# A wheel has them inside the package, and a checkout beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def find_config(name: str | Path) -> Path:
+    """The file at `name`, or the shipped one of that name."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = {file.stem: file for file in sorted(SHIPPED.rglob("*.py"))}
+    if str(name) in shipped:
+        return shipped[str(name)]
+    raise UserError(f"There is no config {str(name)!r}. {suggest(path.stem, shipped)}")
+
+
+def run_config_file(name: str | Path, function: str) -> Any:
+    """Run a config file and return what its `function` returns."""
+    path = find_config(name)
+    try:
+        namespace = runpy.run_path(str(path))
+        if function not in namespace:
+            other = "sweep" if function == "get_config" else "train"
+            raise UserError(f"{path} has no {function}(). Is it meant for `flaxcnn {other}`?")
+        return namespace[function]()
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+
+
+def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Load a config file or a shipped config, and set the dotted keys of `overrides`."""
+    config = run_config_file(name, "get_config")
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config() in {name} must return a ConfigDict, not {config!r}.")
+    return override(config, overrides or {})
+
+
+def override(config: ConfigDict | Mapping[str, Any], values: Mapping[str, Any]) -> ConfigDict:
+    """A copy of `config` with the dotted keys of `values` set."""
+    nested = ConfigDict(config).to_dict()
+    known = {key for key, _, _ in options()}
+    for key, value in values.items():
+        if key not in known:
+            raise unknown_option(key)
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return ConfigDict(nested, type_safe=False)
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Read an option's value as it is typed on a command line."""
+    kind = next((field.type for known, field, _ in options() if known == key), None)
+    members = typing.get_args(kind) or (kind,)
+    if text.lower() == "none" and type(None) in members:
+        return None
+    if str in members or typing.get_origin(kind) is typing.Literal:
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if tuple[str, ...] in members and not text.startswith(("(", "[")):
+        return tuple(text.split(","))
+    try:
+        value = ast.literal_eval(text.replace("x", ",") if key == "data.image_size" else text)
+    except (ValueError, SyntaxError):
+        return text  # `validate` will say what was expected.
+    return (value,) if tuple[float, ...] in members and isinstance(value, int | float) else value

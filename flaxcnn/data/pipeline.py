@@ -1,0 +1,129 @@
+"""Batches in order, through Grain.
+
+An element is a whole batch, or a block of them, and is a pure function of the seed and the step.
+So the step is the resumable position, and every process agrees on the order.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flaxcnn.data.dataset import Images
+
+READ_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Order:
+    """A new shuffle each epoch. Its last batch is filled from its first, so no example is dropped."""
+
+    examples: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size)
+
+    def indices(self, steps: range) -> np.ndarray:
+        """The [steps, batch] examples of consecutive steps within one epoch."""
+        epoch, first = divmod(steps.start, self.steps_per_epoch)
+        return _shuffled(self, epoch)[first : first + len(steps)]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(order: Order, epoch: int) -> np.ndarray:
+    # RandomState's stream is frozen across NumPy versions, so an upgrade cannot reorder a run.
+    permutation = np.random.RandomState([order.seed, epoch]).permutation(order.examples)
+    return np.resize(permutation.astype(np.int32), (order.steps_per_epoch, order.batch_size))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The steps from `start` on, in runs of up to `size` that stay within an epoch."""
+
+    steps_per_epoch: int
+    start: int
+    epochs: int
+    size: int
+
+    def __len__(self) -> int:
+        return self._number(self.epochs * self.steps_per_epoch) - self._number(self.start)
+
+    def __getitem__(self, index: int) -> range:
+        epoch, block = divmod(self._number(self.start) + index, self._per_epoch)
+        first = epoch * self.steps_per_epoch + block * self.size
+        return range(
+            max(first, self.start), min(first + self.size, (epoch + 1) * self.steps_per_epoch)
+        )
+
+    @property
+    def _per_epoch(self) -> int:
+        return math.ceil(self.steps_per_epoch / self.size)
+
+    def _number(self, step: int) -> int:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        return epoch * self._per_epoch + within // self.size
+
+
+@dataclass(frozen=True)
+class TrainingBatches:
+    """This process's `rows` of each block. Without `images`, indices stand in for them."""
+
+    order: Order
+    blocks: Blocks
+    rows: np.ndarray
+    labels: np.ndarray
+    images: Images | None
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        indices = self.order.indices(self.blocks[index])[:, self.rows]
+        if self.images is None:
+            return indices, self.labels[indices]
+        images = self.images[indices.ravel()]
+        return images.reshape(*indices.shape, *images.shape[1:]), self.labels[indices]
+
+
+@dataclass(frozen=True)
+class EvaluationBatches:
+    """This process's `rows` of each batch, in order. Rows past the end are zeros."""
+
+    images: Images
+    batch_size: int
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return math.ceil(self.images.shape[0] / self.batch_size)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        indices = index * self.batch_size + self.rows
+        indices = indices[indices < self.images.shape[0]]
+        batch = np.zeros((len(self.rows), *self.images.shape[1:]), np.uint8)
+        if len(indices):
+            batch[: len(indices)] = self.images[indices]
+        return batch
+
+
+@contextmanager
+def read(batches: TrainingBatches | EvaluationBatches, workers: int) -> Iterator[Iterator[Any]]:
+    """Iterate over `batches`, reading a bounded number ahead."""
+    import grain
+
+    # Threads and workers help with images that must be fetched or decoded, and slow arrays down.
+    in_memory = batches.images is None or isinstance(batches.images, np.ndarray)
+    threads = 0 if in_memory or workers else min(READ_THREADS, os.cpu_count() or 1)
+    ahead = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
+    dataset = grain.MapDataset.source(batches).to_iter_dataset(ahead)
+    if workers and not in_memory:
+        dataset = dataset.mp_prefetch(grain.MultiprocessingOptions(workers, 2))
+    with closing(iter(dataset)) as iterator:
+        yield iterator

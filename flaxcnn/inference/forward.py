@@ -1,0 +1,84 @@
+"""The one compiled forward pass behind evaluation, prediction and cached features."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from flaxcnn.data import pipeline
+from flaxcnn.data.augment import center_crop
+from flaxcnn.data.dataset import Images
+from flaxcnn.models import portable
+from flaxcnn.models.classifier import Classifier, Variables
+from flaxcnn.models.spec import ModelSpec
+from flaxcnn.runtime.devices import Devices
+
+
+class Outputs(NamedTuple):
+    logits: jax.Array
+    features: jax.Array
+    maps: jax.Array
+
+
+class Forward:
+    """Every batch is padded to one size, so the model is compiled once."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        devices: Devices,
+        batch_size: int | None = None,
+        stored_program: bytes | None = None,
+    ) -> None:
+        self.model = Classifier(spec, devices.dtype, devices.lowering)
+        self.devices = devices
+        self._stored_program = stored_program
+        self.batch_size = batch_size or devices.inference_batch(spec.framing.size)
+        # Feature maps are large and seldom read, so they stay where they were computed.
+        shardings = Outputs(devices.replicated, devices.replicated, devices.by_example())
+        self.program = devices.jit(self._apply, out_shardings=shardings)
+
+    def _apply(self, variables: Variables, images: jax.Array) -> Outputs:
+        images = center_crop(images, self.model.spec.framing.size)
+        if self._stored_program:
+            logits = portable.run(self._stored_program, variables, images)
+            return Outputs(logits, logits, logits)
+        model = self.model.bind(variables)
+        maps = model.maps(images)
+        features = model.pool(maps)
+        return Outputs(model.classify(features), features, maps)
+
+    def batches(
+        self, variables: Variables, images: Images, workers: int = 0, flip: bool = False
+    ) -> Iterator[Outputs]:
+        """The outputs of each padded batch. The device is already at work on the next."""
+        rows = self.devices.local_rows(self.batch_size)
+        batches = pipeline.EvaluationBatches(images, self.batch_size, rows)
+        earlier = None
+        with pipeline.read(batches, workers) as reader:
+            for batch in reader:
+                local = batch[:, :, ::-1] if flip else batch
+                outputs = self.program(variables, self.devices.share_out(local))
+                if earlier:
+                    yield earlier
+                earlier = outputs
+        if earlier:
+            yield earlier
+
+    def collect(
+        self,
+        output: str,
+        variables: Variables,
+        images: Images,
+        *,
+        workers: int = 0,
+        flip: bool = False,
+        on_batch: Callable[[int], None] = lambda done: None,
+    ) -> np.ndarray:
+        """One of the `Outputs`, with exactly one row per image."""
+        parts = []
+        for outputs in self.batches(variables, images, workers, flip):
+            parts.append(self.devices.fetch(getattr(outputs, output)))
+            on_batch(min(len(parts) * self.batch_size, images.shape[0]))
+        return np.concatenate(parts)[: images.shape[0]]

@@ -1,0 +1,111 @@
+"""A whole model: normalisation, backbone and head."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxcnn.errors import UserError
+from flaxcnn.models.layers import Layers, dense
+from flaxcnn.models.registry import BUILT_IN, REGISTERED
+from flaxcnn.models.spec import ModelSpec
+from flaxcnn.ops.lowering import Lowering
+
+Variables = dict[str, Any]
+
+
+class Classifier(nn.Module):
+    """Takes NHWC pixels in 0..255, and gives float32 logits."""
+
+    spec: ModelSpec
+    dtype: Any = jnp.float32
+    lowering: Lowering = "plain"
+    norm_groups: int = 1
+
+    def setup(self) -> None:
+        # Variables and not constants, so that runs on different data share a compilation.
+        self.mean = self.variable("pixels", "mean", jnp.zeros, self.spec.framing.channels)
+        self.std = self.variable("pixels", "std", jnp.ones, self.spec.framing.channels)
+        name = self.spec.options.name
+        self.backbone = BUILT_IN[name].backbone(self.spec) if name in BUILT_IN else self._users()
+        if self.has_head:
+            self.head = Head(len(self.spec.classes), self.spec.options.head_units or 0)
+
+    def __call__(self, images: jax.Array, train: bool = False, dropout: Any = 0.0) -> jax.Array:
+        return self.classify(self.pool(self.maps(images, train, dropout)), train, dropout)
+
+    def maps(self, images: jax.Array, train: bool = False, dropout: Any = 0.0) -> jax.Array:
+        mean, std = self.mean.value, self.std.value
+        x = ((images.astype(jnp.float32) - mean) / std).astype(self.dtype)
+        train = train and not self.spec.options.frozen
+        is_built_in = self.spec.options.name in BUILT_IN
+        return self.backbone(x, self._layers(train, dropout) if is_built_in else train)
+
+    def pool(self, maps: jax.Array) -> jax.Array:
+        if self.flattens or maps.ndim == 2:
+            return jax.lax.collapse(maps, 1).astype(jnp.float32)
+        return self._layers(False, 0.0).average_pool(maps)
+
+    def classify(self, features: jax.Array, train: bool = False, dropout: Any = 0.0) -> jax.Array:
+        if self.has_head:
+            return self.head(features, self._layers(train, dropout))
+        if features.shape[1] != len(self.spec.classes):
+            raise UserError(
+                f"Model {self.spec.options.name!r} gives {features.shape[1]} values per image, "
+                f"and the data has {len(self.spec.classes)} classes. Return `num_classes` logits."
+            )
+        return features
+
+    @property
+    def flattens(self) -> bool:
+        return self.spec.options.name in BUILT_IN and BUILT_IN[self.spec.options.name].flatten
+
+    @property
+    def has_head(self) -> bool:
+        return "num_classes" not in self._users_fields()
+
+    @nn.nowrap
+    def initialize(self, key: jax.Array) -> Variables:
+        """Random parameters and fresh statistics. "pixels" is left for `pixel_statistics`."""
+        framing = self.spec.framing
+        images = jnp.zeros((1, *framing.size, framing.channels))
+        return {"batch_stats": {}} | dict(self.clone(lowering="plain").init(key, images))
+
+    @nn.nowrap
+    def _layers(self, train: bool, dropout: Any) -> Layers:
+        batch_norm = bool(self.spec.options.batch_norm)
+        return Layers(self.lowering, train, batch_norm, self.norm_groups, dropout)
+
+    @nn.nowrap
+    def _users_fields(self) -> set[str]:
+        module = REGISTERED.get(self.spec.options.name)
+        return {field.name for field in dataclasses.fields(module)} if module else set()
+
+    @nn.nowrap
+    def _users(self) -> nn.Module:
+        offered = dataclasses.asdict(self.spec.options)
+        offered |= {"name": None, "num_classes": len(self.spec.classes), "dtype": self.dtype}
+        fields = {key: offered[key] for key in self._users_fields() if offered.get(key) is not None}
+        return REGISTERED[self.spec.options.name](**fields)
+
+
+class Head(nn.Module):
+    classes: int
+    hidden_units: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        if self.hidden_units:
+            x = nn.relu(dense(x, self.hidden_units, "hidden"))
+        return dense(layers.dropout(x, "dropout"), self.classes, "output")
+
+
+def pixel_statistics(spec: ModelSpec) -> dict[str, np.ndarray]:
+    """The "pixels" collection that `Classifier` normalises with."""
+    return {
+        "mean": np.array(spec.mean, np.float32) * 255,
+        "std": np.array(spec.std, np.float32) * 255,
+    }

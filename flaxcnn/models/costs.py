@@ -1,0 +1,84 @@
+"""Parameters and multiply-accumulates, read from a trace of the plain model."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.extend
+from flax import traverse_util
+
+from flaxcnn.errors import UserError
+from flaxcnn.models.classifier import Classifier, Variables
+from flaxcnn.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    parameters: int
+    macs: int
+    # For one image. None for layers without a product, such as BatchNorm.
+    output: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Costs:
+    shapes: Variables
+    layers: list[Layer]
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers)
+
+    @property
+    def head_parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers if layer.name.startswith("head/"))
+
+    @property
+    def macs(self) -> int:
+        """Of convolutions and matrix products, for one image."""
+        return sum(layer.macs for layer in self.layers)
+
+
+def measure(spec: ModelSpec) -> Costs:
+    """Initialising runs the model once, so one trace gives both shapes and operations."""
+    key = jax.eval_shape(jax.random.key, 0)
+    try:
+        traced, shapes = jax.make_jaxpr(Classifier(spec).initialize, return_shape=True)(key)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"Model {spec.options.name!r} fails when called as module(images, train) on "
+            f"{spec.framing.size} images: {error}"
+        ) from error
+    parameters: Counter[str] = Counter()
+    for path, leaf in traverse_util.flatten_dict(shapes["params"]).items():
+        parameters["/".join(path[:-1])] += leaf.size
+    macs: Counter[str] = Counter()
+    outputs: dict[str, tuple[int, ...] | None] = {}
+    for equation in traced.jaxpr.eqns:
+        # Flax names a scope for each module, and for the Classifier methods that call them.
+        scopes = str(equation.source_info.name_stack).split("/")
+        name = "/".join(scope for scope in scopes if not scope.startswith("Classifier"))
+        if name in parameters:
+            outputs.setdefault(name, None)
+        if count := _macs(equation):
+            macs[name] += count
+            outputs[name] = equation.outvars[0].aval.shape[1:]  # type: ignore[attr-defined]
+    names = outputs | parameters
+    return Costs(shapes, [Layer(n, parameters[n], macs[n], outputs.get(n)) for n in names])
+
+
+def _macs(equation: Any) -> int:
+    if equation.primitive.name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        features = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
+        return equation.outvars[0].aval.size * kernel.size // features
+    if equation.primitive.name == "dot_general":
+        (contracted, _), _ = equation.params["dimension_numbers"]
+        depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+        return equation.outvars[0].aval.size * depth
+    inner = jax.extend.core.jaxprs_in_params(equation.params)
+    repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+    return repeats * sum(_macs(nested) for jaxpr in inner for nested in jaxpr.eqns)

@@ -1,0 +1,131 @@
+"""The layers that models are built from. They carry precision, lowering and training mode."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from flaxcnn.ops import channels, conv, norm, pool
+from flaxcnn.ops.lowering import Lowering
+
+HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+# PyTorch's default for a linear layer, which the study's learning rate suits.
+DENSE_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+NORM_MOMENTUM = 0.1
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What a model is handed on each call, so that it only has to describe its architecture."""
+
+    lowering: Lowering
+    train: bool
+    batch_norm: bool
+    # BatchNorm takes its statistics from each of this many equal parts of the batch.
+    norm_groups: int = 1
+    dropout_rate: Any = 0.0
+
+    def conv(self, x: jax.Array, features: int, size: int, name: str, **options: Any) -> jax.Array:
+        """A convolution that keeps the size at stride 1. It has a bias unless BatchNorm does."""
+        options = {"use_bias": not self.batch_norm} | options
+        return Conv(features, size, self.lowering, name=name, **options)(x, self.train)
+
+    def norm(self, x: jax.Array, name: str) -> jax.Array:
+        if not self.batch_norm:
+            return x
+        return BatchNorm(self.lowering, self.norm_groups, name=name)(x, self.train)
+
+    def max_pool(self, x: jax.Array, size: int = 2, stride: int = 2, padding: int = 0) -> jax.Array:
+        """Pooling stops once a small image has shrunk below the window."""
+        if min(x.shape[1:3]) + 2 * padding < size:
+            return x
+        return pool.max_pool(x, size=size, stride=stride, padding=padding, lowering=self.lowering)
+
+    def average_pool(self, x: jax.Array) -> jax.Array:
+        return channels.image_mean(x, lowering=self.lowering)
+
+    def gate(self, x: jax.Array, gates: jax.Array) -> jax.Array:
+        """Scale each channel of each image."""
+        return channels.gate(x, gates, lowering=self.lowering)
+
+    def dropout(self, x: jax.Array, name: str, strength: float = 1.0) -> jax.Array:
+        return Dropout(name=name)(x, self.dropout_rate * strength, x.shape) if self.train else x
+
+    def drop_branch(self, x: jax.Array, rate: float) -> jax.Array:
+        """Stochastic depth: drop a residual branch for whole images."""
+        return Dropout()(x, rate, (len(x), 1, 1, 1)) if self.train and rate else x
+
+
+class Conv(nn.Module):
+    features: int
+    size: int
+    lowering: Lowering
+    stride: int = 1
+    depthwise: bool = False
+    use_bias: bool = False
+    kernel_init: Any = HE_NORMAL
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        inputs = 1 if self.depthwise else x.shape[-1]
+        kernel = parameter(
+            self, "kernel", self.kernel_init, self.size, self.size, inputs, self.features
+        )
+        x = conv.conv(
+            x,
+            kernel,
+            stride=self.stride,
+            padding=self.size // 2,
+            lowering=self.lowering,
+            training=train,
+        )
+        if not self.use_bias:
+            return x
+        bias = parameter(self, "bias", nn.initializers.zeros, self.features)
+        return channels.add_bias(x, bias, lowering=self.lowering)
+
+
+class BatchNorm(nn.Module):
+    """As PyTorch's: the running variance is the unbiased estimate."""
+
+    lowering: Lowering
+    groups: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        channels = x.shape[-1]
+        scale = parameter(self, "scale", nn.initializers.ones, channels)
+        bias = parameter(self, "bias", nn.initializers.zeros, channels)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
+        running_var = self.variable("batch_stats", "var", jnp.ones, channels)
+        if not train:
+            return norm.normalize(x, running_mean.value, running_var.value, scale, bias)
+        x, mean, var = norm.batch_norm(x, scale, bias, groups=self.groups, lowering=self.lowering)
+        running_mean.value += NORM_MOMENTUM * (mean - running_mean.value)
+        running_var.value += NORM_MOMENTUM * (var - running_var.value)
+        return x
+
+
+class Dropout(nn.Module):
+    """Dropout at a rate that may be traced, rounded to 1/256: one random word serves four units."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, rate: Any, shape: tuple[int, ...]) -> jax.Array:
+        words = jax.random.bits(self.make_rng("dropout"), (*shape[:-1], -(-shape[-1] // 4)))
+        draws = jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(*shape[:-1], -1)
+        dropped = jnp.minimum(jnp.round(rate * 256), 255)
+        kept = draws[..., : shape[-1]] >= dropped.astype(jnp.uint8)
+        return jnp.where(kept, x.astype(jnp.float32) * (256 / (256 - dropped)), 0).astype(x.dtype)
+
+
+def parameter(module: nn.Module, name: str, initializer: Any, *shape: int) -> jax.Array:
+    """`module.param`, without its tracing the initializer on every call to check the shape."""
+    if module.is_initializing():
+        return module.param(name, initializer, shape)
+    return module.get_variable("params", name)
+
+
+def dense(x: jax.Array, features: int, name: str) -> jax.Array:
+    return nn.Dense(features, kernel_init=DENSE_INIT, name=name)(x)

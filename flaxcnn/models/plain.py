@@ -1,0 +1,30 @@
+"""Networks without skip connections: stages of 3x3 convolutions, each ending in a max-pool."""
+
+import flax.linen as nn
+import jax
+
+from flaxcnn.models.layers import Layers
+from flaxcnn.models.spec import ModelSpec
+
+
+class PlainNet(nn.Module):
+    spec: ModelSpec
+    # The channels of each convolution, stage by stage.
+    stages: tuple[tuple[int, ...], ...]
+    # Dropout after each pool, as a multiple of the head's rate.
+    stage_dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        for stage, widths in enumerate(self.stages, 1):
+            for index in range(self.spec.repeats(len(widths))):
+                if index:
+                    x = nn.relu(x)
+                width = self.spec.channels(widths[min(index, len(widths) - 1)])
+                x = layers.conv(x, width, 3, f"conv{stage}_{index + 1}")
+                x = layers.norm(x, f"bn{stage}_{index + 1}")
+            # ReLU commutes with the pool, and after it has a quarter of the work.
+            x = nn.relu(layers.max_pool(x))
+            if self.stage_dropout:
+                x = layers.dropout(x, f"dropout{stage}", self.stage_dropout)
+        return x

@@ -1,0 +1,73 @@
+"""Residual networks (He et al., arXiv:1512.03385), with layers named as in timm."""
+
+import flax.linen as nn
+import jax
+
+from flaxcnn.models.layers import HE_NORMAL, Layers, dense
+from flaxcnn.models.spec import ModelSpec
+
+
+class ResNet(nn.Module):
+    spec: ModelSpec
+    depths: tuple[int, ...]
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    bottleneck: bool = False
+    # Squeeze-and-excitation's reduction ratio; 0 for none.
+    squeeze: int = 0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        spec = self.spec
+        size, stride = (3, 1) if spec.small_stem else (7, 2)
+        x = layers.conv(x, spec.channels(self.widths[0]), size, "conv1", stride=stride)
+        x = layers.norm(x, "bn1")
+        x = nn.relu(x if spec.small_stem else layers.max_pool(x, size=3, stride=2, padding=1))
+        blocks = [(s, i) for s, depth in enumerate(self.depths) for i in range(spec.repeats(depth))]
+        for number, (stage, index) in enumerate(blocks, 1):
+            x = Block(
+                width=spec.channels(self.widths[stage]),
+                stride=2 if stage and not index else 1,
+                bottleneck=self.bottleneck,
+                squeeze=self.squeeze,
+                skip=spec.options.skips,
+                drop_rate=spec.options.stochastic_depth * number / len(blocks),
+                name=f"layer{stage + 1}.{index}",
+            )(x, layers)
+        return x
+
+
+class Block(nn.Module):
+    width: int
+    stride: int
+    bottleneck: bool
+    squeeze: int
+    skip: bool
+    drop_rate: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        if self.bottleneck:
+            convs = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+        else:
+            convs = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        y = x
+        for number, (width, size, stride) in enumerate(convs, 1):
+            last = number == len(convs)
+            # Without BatchNorm, every block would double the variance unless it starts at zero.
+            init = (
+                nn.initializers.zeros if last and self.skip and not layers.batch_norm else HE_NORMAL
+            )
+            y = layers.conv(y, width, size, f"conv{number}", stride=stride, kernel_init=init)
+            y = layers.norm(y, f"bn{number}")
+            y = y if last else nn.relu(y)
+        if self.squeeze:
+            squeezed = nn.relu(
+                dense(layers.average_pool(y), y.shape[-1] // self.squeeze, "squeeze")
+            )
+            y = layers.gate(y, nn.sigmoid(dense(squeezed, y.shape[-1], "excite")))
+        if not self.skip:
+            return nn.relu(y)
+        if self.stride > 1 or x.shape[-1] != y.shape[-1]:
+            x = layers.conv(x, y.shape[-1], 1, "downsample.0", stride=self.stride)
+            x = layers.norm(x, "downsample.1")
+        return nn.relu(x + layers.drop_branch(y, self.drop_rate))

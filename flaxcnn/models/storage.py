@@ -1,0 +1,105 @@
+"""The model folder: weights in safetensors, and all else that prediction needs in JSON."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from flaxcnn import files
+from flaxcnn.config import validate
+from flaxcnn.data.dataset import Framing
+from flaxcnn.errors import UserError
+from flaxcnn.models import portable, registry
+from flaxcnn.models.classifier import Variables, pixel_statistics
+from flaxcnn.models.spec import ModelSpec
+from flaxcnn.runs import Run, read_versioned
+
+MODEL_FORMAT = 1
+WEIGHTS, DESCRIPTION, PROGRAM = "model.safetensors", "model.json", "model.stablehlo"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    spec: ModelSpec
+    variables: Variables
+    precision: str
+    # Stands in for a user's module that this process has not registered.
+    program: bytes | None = None
+
+
+def save_model(folder: Path, model: SavedModel) -> None:
+    spec = model.spec
+    folder.mkdir(exist_ok=True)
+    learned = {name: tree for name, tree in model.variables.items() if name != "pixels"}
+    tensors = traverse_util.flatten_dict(learned, sep="/")
+    with files.replacing(folder / WEIGHTS) as partial:
+        contiguous = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+        # Not `save_file`, whose errors hide a full disk and whose files only the owner can read.
+        partial.write_bytes(safetensors.numpy.save(contiguous))
+    if spec.options.name in registry.REGISTERED:
+        with files.replacing(folder / PROGRAM) as partial:
+            partial.write_bytes(portable.serialize(spec, model.variables))
+    # Where the weights came from may be a path on this machine, and prediction does not need it.
+    options = dataclasses.replace(spec.options, pretrained=None)
+    description = {
+        "format_version": MODEL_FORMAT,
+        "classes": spec.classes,
+        "preprocessing": dataclasses.asdict(spec.framing) | {"mean": spec.mean, "std": spec.std},
+        "model": dataclasses.asdict(options),
+        "small_stem": spec.small_stem,
+        "precision": model.precision,
+    }
+    files.write_json(folder / DESCRIPTION, description)
+
+
+def find_model(path: str | Path) -> Path:
+    """The model folder of a run, or `path` itself if it is one."""
+    run = Run(Path(path).expanduser())
+    for folder in (run.model, run.path):
+        if (folder / DESCRIPTION).is_file():
+            return folder
+    if run.exists():
+        raise UserError(f"{path} has no model yet. Run its `flaxcnn train` command to finish it.")
+    raise UserError(f"{path} is neither a run nor a model folder: it has no {DESCRIPTION}.")
+
+
+def load_model(path: str | Path) -> SavedModel:
+    folder = find_model(path)
+    description = read_versioned(folder / DESCRIPTION, MODEL_FORMAT)
+    try:
+        spec, precision = _read_spec(description), description["precision"]
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / DESCRIPTION} is damaged ({error!r}). Copy it again.") from None
+    variables = traverse_util.unflatten_dict(read_tensors(folder / WEIGHTS), sep="/")
+    output = variables.get("params", {}).get("head", {}).get("output")
+    if "params" not in variables or (output and len(output["bias"]) != len(spec.classes)):
+        raise UserError(f"{WEIGHTS} and {DESCRIPTION} in {folder} are not from the same model.")
+    program = None if registry.is_known(spec.options.name) else (folder / PROGRAM).read_bytes()
+    return SavedModel(spec, variables | {"pixels": pixel_statistics(spec)}, precision, program)
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(
+            f"{path} is missing, damaged or not a safetensors file ({error})."
+        ) from None
+
+
+def _read_spec(description: dict[str, Any]) -> ModelSpec:
+    framing = dict(description["preprocessing"])
+    mean, std, size = (tuple(framing.pop(key)) for key in ("mean", "std", "size"))
+    return ModelSpec(
+        options=validate({"model": description["model"]}).model,
+        classes=tuple(description["classes"]),
+        framing=Framing(size, **framing),
+        mean=mean,
+        std=std,
+        small_stem=description["small_stem"],
+    )

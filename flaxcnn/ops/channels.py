@@ -1,0 +1,90 @@
+"""Sums per channel, and the operations whose gradients are such sums."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flaxcnn.ops.lowering import Lowering
+
+
+def terms_for(length: int, most: int) -> int:
+    return max(terms for terms in range(1, most + 1) if length % terms == 0)
+
+
+def add_products(terms: list[list[jax.Array]]) -> jax.Array:
+    """Multiply the arrays of each term and add the terms up, in float32.
+
+    XLA's CPU reductions first write their float32 operand to memory. This elementwise sum fuses
+    with the conversions and products, and leaves only a fraction to reduce.
+    """
+    products = [functools.reduce(lax.mul, [x.astype(jnp.float32) for x in term]) for term in terms]
+    return lax.optimization_barrier(functools.reduce(lax.add, products))
+
+
+@functools.partial(jax.jit, static_argnames=("lowering", "per_image"))
+def channel_sum(*factors: jax.Array, lowering: Lowering, per_image: bool = False) -> jax.Array:
+    """The float32 product of NHWC `factors`, summed over pixels and, by default, images."""
+    if lowering != "cpu":
+        product = functools.reduce(lax.mul, [factor.astype(jnp.float32) for factor in factors])
+        return product.sum(axis=(1, 2) if per_image else (0, 1, 2))
+    images, height, width, channels = factors[0].shape
+    count = terms_for(height * width, most=16)
+    grouped = [factor.reshape(images, -1, count, channels) for factor in factors]
+    terms = [[lax.index_in_dim(x, i, 2, keepdims=False) for x in grouped] for i in range(count)]
+    return add_products(terms).sum(axis=1 if per_image else (0, 1))
+
+
+def add_bias(images: jax.Array, bias: jax.Array, *, lowering: Lowering) -> jax.Array:
+    def forward(images: jax.Array, bias: jax.Array) -> jax.Array:
+        return (images + bias).astype(images.dtype)
+
+    def backward(cotangent: jax.Array, *_: jax.Array) -> tuple[jax.Array, ...]:
+        return cotangent, channel_sum(cotangent, lowering=lowering)
+
+    return _apply(lowering, forward, backward, images, bias)
+
+
+def gate(images: jax.Array, gates: jax.Array, *, lowering: Lowering) -> jax.Array:
+    """Multiply NHWC `images` by float32 NC `gates`."""
+
+    def forward(images: jax.Array, gates: jax.Array) -> jax.Array:
+        return (images * gates[:, None, None]).astype(images.dtype)
+
+    def backward(
+        cotangent: jax.Array, images: jax.Array, gates: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        of_gates = channel_sum(cotangent, images, lowering=lowering, per_image=True)
+        return forward(cotangent, gates), of_gates
+
+    return _apply(lowering, forward, backward, images, gates)
+
+
+def image_mean(images: jax.Array, *, lowering: Lowering) -> jax.Array:
+    """Global average pooling, in float32."""
+    pixels = images.shape[1] * images.shape[2]
+
+    def forward(images: jax.Array) -> jax.Array:
+        return channel_sum(images, lowering=lowering, per_image=True) / pixels
+
+    def backward(cotangent: jax.Array, images: jax.Array) -> tuple[jax.Array, ...]:
+        share = (cotangent / pixels).astype(images.dtype)
+        return (jnp.broadcast_to(share[:, None, None], images.shape),)
+
+    return _apply(lowering, forward, backward, images)
+
+
+def _apply(
+    lowering: Lowering,
+    forward: Callable[..., jax.Array],
+    backward: Callable[..., tuple[jax.Array, ...]],
+    *inputs: jax.Array,
+) -> jax.Array:
+    """Run `forward`. On a CPU its gradient is `backward(cotangent, *inputs)`."""
+    if lowering != "cpu":
+        return forward(*inputs)
+    function = jax.custom_vjp(forward)
+    function.defvjp(lambda *xs: (forward(*xs), xs), lambda xs, cotangent: backward(cotangent, *xs))
+    return function(*inputs)

@@ -1,0 +1,75 @@
+"""Working through a batch in pieces that stay in a CPU's cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+BATCH_AXIS = "batch"
+
+
+def devices_sharing(batch_size: int) -> int:
+    """How many devices of the current mesh each hold a part of such a batch."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if BATCH_AXIS not in mesh.auto_axes or batch_size % mesh.shape[BATCH_AXIS]:
+        return 1
+    return mesh.shape[BATCH_AXIS]
+
+
+def on_each_device(function: Callable[..., Any], batch: jax.Array, *shared: Any) -> Any:
+    """Give `function` each device's part of `batch`; a loop over the whole would gather it."""
+    if devices_sharing(len(batch)) == 1:
+        return function(batch, *shared)
+    by_image = PartitionSpec(BATCH_AXIS)
+    in_specs = (by_image, *[PartitionSpec()] * len(shared))
+    return jax.shard_map(function, in_specs=in_specs, out_specs=by_image, check_vma=False)(
+        batch, *shared
+    )
+
+
+def map_chunks(function: Callable[..., Any], size: float, *batches: jax.Array) -> Any:
+    """Apply a per-image `function` to about `size` images at a time."""
+    return scan_chunks(lambda *chunks: (function(*chunks), ()), size, *batches)[0]
+
+
+def scan_chunks(
+    function: Callable[..., tuple[Any, Any]], size: float, *batches: jax.Array
+) -> tuple[Any, Any]:
+    """Like `map_chunks`, for a function that also returns terms to add up over the chunks.
+
+    The last chunk may be filled with images of zeros, whose terms must be zero.
+    """
+    images = len(batches[0])
+    size = _chunk_size(images, size)
+    if size == images:
+        return function(*batches)
+    count = math.ceil(images / size)
+
+    def split(batch: jax.Array) -> jax.Array:
+        padding = [(0, count * size - images)] + [(0, 0)] * (batch.ndim - 1)
+        return jnp.pad(batch, padding).reshape(count, size, *batch.shape[1:])
+
+    def visit(totals: Any, chunks: list[jax.Array]) -> tuple[Any, Any]:
+        results, terms = function(*chunks)
+        return jax.tree.map(jnp.add, totals, terms), results
+
+    # Jitted, so that finding the totals' shapes does not trace the function a second time.
+    function = jax.jit(function, inline=True)
+    chunked = [split(batch) for batch in batches]
+    shapes = jax.eval_shape(function, *(chunks[0] for chunks in chunked))[1]
+    totals, results = lax.scan(visit, jax.tree.map(jnp.zeros_like, shapes), chunked)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:images], results), totals
+
+
+def _chunk_size(images: int, wanted: float) -> int:
+    """A divisor of the batch near `wanted` if there is one, as padding costs two copies."""
+    wanted = min(max(wanted, 1), images)
+    divisors = [size for size in range(1, images + 1) if images % size == 0]
+    nearest = min(divisors, key=lambda size: abs(math.log(size / wanted)))
+    if wanted / 2 <= nearest <= wanted * 2:
+        return nearest
+    return math.ceil(images / round(images / wanted))

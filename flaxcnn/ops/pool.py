@@ -1,0 +1,54 @@
+"""Max-pooling whose gradient needs no scatter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flaxcnn.ops.lowering import Lowering
+from flaxcnn.ops.windows import Windows
+
+
+@functools.partial(jax.jit, static_argnames=("size", "stride", "padding", "lowering"))
+def max_pool(
+    images: jax.Array, *, size: int, stride: int, padding: int = 0, lowering: Lowering
+) -> jax.Array:
+    """Pool NHWC `images`. As in PyTorch, the first of equal maxima gets the gradient."""
+    if lowering == "plain":
+        edges = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
+        shape, strides = (1, size, size, 1), (1, stride, stride, 1)
+        return lax.reduce_window(images, -jnp.inf, lax.max, shape, strides, edges)
+    return _pool(Windows((images.shape[1], images.shape[2]), size, stride, padding), images)
+
+
+def _taps(windows: Windows, images: jax.Array) -> list[jax.Array]:
+    padded = windows.pad(images, -jnp.inf)
+    return [windows.tap(padded, offset) for offset in windows.offsets]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _pool(windows: Windows, images: jax.Array) -> jax.Array:
+    return functools.reduce(lax.max, _taps(windows, images))
+
+
+def _forward(windows: Windows, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+    taps = _taps(windows, images)
+    pooled = functools.reduce(lax.max, taps)
+    winner = jnp.full(pooled.shape, len(taps) - 1, jnp.uint8)
+    for index in reversed(range(len(taps) - 1)):
+        winner = jnp.where(taps[index] == pooled, jnp.uint8(index), winner)
+    return lax.optimization_barrier((pooled, winner))
+
+
+def _backward(windows: Windows, winner: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
+    return (
+        windows.spread(
+            lambda at, align: jnp.where(
+                align(winner) == windows.offsets.index(at), align(cotangent), 0
+            )
+        ),
+    )
+
+
+_pool.defvjp(_forward, _backward)

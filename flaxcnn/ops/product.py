@@ -1,0 +1,120 @@
+"""Convolution as a matrix product between rearranged images and a rearranged kernel.
+
+On a CPU, XLA runs bfloat16 convolutions in float32 and their gradients far below that rate, while
+its matrix products reach the hardware's peak.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from flaxcnn.ops.chunks import map_chunks, scan_chunks
+from flaxcnn.ops.windows import Windows
+
+# Enough rows to repay reading the kernel, and few enough values to stay near the core.
+LEAST_ROWS = 256
+CHUNK_VALUES = 2**18
+
+
+class Scheme(Protocol):
+    """Three linear maps, with their transposes, such that conv = output(input @ kernel).
+
+    Matrices come in groups: [groups, rows, depth] @ [groups, depth, features].
+    """
+
+    @property
+    def rows_per_image(self) -> int: ...
+    def input(self, images: jax.Array) -> jax.Array: ...
+    def input_transpose(self, matrices: jax.Array) -> jax.Array: ...
+    def kernel(self, kernel: jax.Array) -> jax.Array: ...
+    def kernel_transpose(self, matrices: jax.Array) -> jax.Array: ...
+    def output(self, matrices: jax.Array) -> jax.Array: ...
+    def output_transpose(self, images: jax.Array) -> jax.Array: ...
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The direct scheme: one row per window."""
+
+    windows: Windows
+
+    @property
+    def rows_per_image(self) -> int:
+        return self.windows.output[0] * self.windows.output[1]
+
+    def input(self, images: jax.Array) -> jax.Array:
+        padded = self.windows.pad(images)
+        taps = [self.windows.tap(padded, offset) for offset in self.windows.offsets]
+        return jnp.stack(taps, axis=3).reshape(1, len(images) * self.rows_per_image, -1)
+
+    def input_transpose(self, matrices: jax.Array) -> jax.Array:
+        size = self.windows.size
+        patches = self.output(matrices)
+        channels = patches.shape[-1] // size**2
+
+        def term(offset, align):
+            start = (offset[0] * size + offset[1]) * channels
+            return align(patches)[..., start : start + channels]
+
+        return self.windows.spread(term)
+
+    def kernel(self, kernel: jax.Array) -> jax.Array:
+        return kernel.reshape(1, -1, kernel.shape[-1])
+
+    def kernel_transpose(self, matrices: jax.Array) -> jax.Array:
+        return matrices.reshape(self.windows.size, self.windows.size, -1, matrices.shape[-1])
+
+    def output(self, matrices: jax.Array) -> jax.Array:
+        return matrices.reshape(-1, *self.windows.output, matrices.shape[-1])
+
+    def output_transpose(self, images: jax.Array) -> jax.Array:
+        return images.reshape(1, -1, images.shape[-1])
+
+
+def _multiply(equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(equation, left, right, preferred_element_type=jnp.float32)
+
+
+def _chunk_size(scheme: Scheme, weights: jax.Array) -> float:
+    groups, depth, features = weights.shape
+    rows = max(LEAST_ROWS, CHUNK_VALUES / (groups * max(depth, features)))
+    return rows / scheme.rows_per_image
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def convolve(scheme: Scheme, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    return _forward(scheme, images, kernel)[0]
+
+
+def _forward(
+    scheme: Scheme, images: jax.Array, kernel: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    weights = scheme.kernel(kernel).astype(images.dtype)
+
+    def convolve_chunk(chunk: jax.Array) -> jax.Array:
+        rows = scheme.input(chunk).astype(chunk.dtype)
+        return scheme.output(_multiply("grd,gdf->grf", rows, weights)).astype(chunk.dtype)
+
+    return map_chunks(convolve_chunk, _chunk_size(scheme, weights), images), (images, weights)
+
+
+def _backward(
+    scheme: Scheme, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    images, weights = saved
+
+    def both_gradients(chunk: jax.Array, chunk_cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = scheme.input(chunk).astype(chunk.dtype)
+        products = scheme.output_transpose(chunk_cotangent).astype(chunk.dtype)
+        of_chunk = scheme.input_transpose(_multiply("grf,gdf->grd", products, weights))
+        return of_chunk.astype(chunk.dtype), _multiply("grd,grf->gdf", rows, products)
+
+    size = _chunk_size(scheme, weights)
+    of_images, of_weights = scan_chunks(both_gradients, size, images, cotangent)
+    return of_images, scheme.kernel_transpose(of_weights)
+
+
+convolve.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""The only code outside `ops` that knows which platform it runs on."""

@@ -1,0 +1,154 @@
+"""The devices that share a batch, and programs compiled for them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from flaxcnn.config import RuntimeConfig
+from flaxcnn.errors import UserError
+from flaxcnn.ops.chunks import BATCH_AXIS
+from flaxcnn.ops.lowering import Lowering, tuned_lowering
+from flaxcnn.runtime import settings
+
+OUT_OF_MEMORY = (
+    "The device ran out of memory{}. Double train.accumulate, which keeps the batch size, "
+    "or lower train.batch_size or data.image_size."
+)
+
+
+@dataclass(frozen=True)
+class Devices:
+    mesh: Mesh
+    dtype: Any
+    runtime: RuntimeConfig
+
+    @classmethod
+    def choose(
+        cls, precision: str, runtime: RuntimeConfig, batch_size: int | None = None, passes: int = 1
+    ) -> "Devices":
+        """The devices for a training batch, or this machine's for prediction."""
+        devices_are_cores = settings.start()
+        available = jax.devices() if batch_size else jax.local_devices()
+        count = runtime.devices or len(available)
+        if count > len(available) or (jax.process_count() > 1 and count < len(available)):
+            raise UserError(f"runtime.devices is {count}, but JAX sees {len(available)}.")
+        if batch_size:
+            if devices_are_cores and available[0].platform == "cpu" and not runtime.devices:
+                count = max(n for n in range(1, count + 1) if batch_size // passes % n == 0)
+            _check_shared(batch_size, count, passes)
+        if precision == "auto":
+            precision = "bfloat16" if settings.has_bfloat16(available[0]) else "float32"
+        return cls(Mesh(np.array(available[:count]), (BATCH_AXIS,)), jnp.dtype(precision), runtime)
+
+    @property
+    def count(self) -> int:
+        return self.mesh.size
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.mesh.devices[0].platform == "cpu"
+
+    @property
+    def lowering(self) -> Lowering:
+        return "plain" if self.runtime.lowering == "plain" else tuned_lowering()
+
+    def describe(self) -> str:
+        name = settings.device_name(self.mesh.devices[0])
+        hosts = f", {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        if self.is_cpu:
+            return f"CPU, {name} ({settings.core_count()} cores, {self.count} devices{hosts})"
+        return f"{self.count} x {name}{hosts}"
+
+    def inference_batch(self, image_size: tuple[int, int]) -> int:
+        """A batch that stays in a CPU's cache through the whole network, or that fills a GPU."""
+        pixels, most = (2**17, 64) if self.is_cpu else (2**22, 1024)
+        return self.count * int(np.clip(pixels // (image_size[0] * image_size[1]), 1, most))
+
+    def fits(self, size_bytes: int, budget_gb: float) -> bool:
+        """Whether each device can keep a copy. CPU devices share one memory."""
+        copies = len(self.mesh.local_devices) if self.is_cpu else 1
+        return size_bytes * copies <= budget_gb * 2**30
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def by_example(self, axis: int = 0) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, BATCH_AXIS))
+
+    def replicate(self, tree: Any) -> Any:
+        """Place host values that every process holds."""
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(self.replicated, np.asarray(x)), tree
+        )
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        """The rows of a batch that this process's devices hold."""
+        local = [device.process_index == jax.process_index() for device in self.mesh.devices]
+        return np.flatnonzero(np.repeat(local, batch_size // self.count))
+
+    def share_out(self, local: Any, axis: int = 0) -> Any:
+        """Join each process's rows into one batch."""
+        sharding = self.by_example(axis)
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), local)
+
+    def fetch(self, array: jax.Array) -> np.ndarray:
+        """The whole array, on every process's host."""
+        if array.is_fully_addressable or array.is_fully_replicated:
+            return np.asarray(array)
+        return multihost_utils.process_allgather(array, tiled=True)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """Compile `function` for these devices. By default, each gets the whole result."""
+
+        @functools.wraps(function)
+        def on_mesh(*args: Any) -> Any:
+            # Without "highest", a GPU would round float32 products to 10 bits.
+            precision = "highest" if self.dtype == jnp.float32 and not self.is_cpu else None
+            with (
+                jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+                jax.default_matmul_precision(precision),
+            ):
+                return function(*args)
+
+        options.setdefault("out_shardings", self.replicated)
+        return jax.jit(on_mesh, compiler_options=settings.compiler_options(self.runtime), **options)
+
+    def check_memory(self, program: Any) -> None:
+        """Refuse what will not fit on a CPU, where the kernel would kill it without a word."""
+        if self.is_cpu:
+            needed = program.memory_analysis().temp_size_in_bytes * len(self.mesh.local_devices)
+            free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+            if needed > free:
+                detail = f": a step needs {needed / 2**30:.1f} GiB and {free / 2**30:.1f} are free"
+                raise UserError(OUT_OF_MEMORY.format(detail))
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(OUT_OF_MEMORY.format("")) from error
+
+
+def _check_shared(batch_size: int, devices: int, passes: int) -> None:
+    parts = devices * passes
+    if batch_size % parts:
+        sharers = f"{devices} devices" + (f" and {passes} accumulated passes" if passes > 1 else "")
+        nearest = max(1, round(batch_size / parts)) * parts
+        raise UserError(
+            f"train.batch_size={batch_size} cannot be shared equally among {sharers}. "
+            f"The nearest size that can is {nearest}."
+        )

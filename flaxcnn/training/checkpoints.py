@@ -1,0 +1,147 @@
+"""Asynchronous Orbax checkpoints that any number and kind of devices can read."""
+
+import dataclasses
+import functools
+import json
+import logging
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from flaxcnn import console
+from flaxcnn.errors import Diverged, UserError
+from flaxcnn.training.state import TrainState
+
+KEPT = 2
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds besides the state."""
+
+    step: int = 0
+    # The rows of metrics.jsonl, which is rewritten from here: no row can be doubled or lost.
+    history: list[dict[str, Any]] = field(default_factory=list)
+    wall_seconds: float = 0.0
+    # Spent in training steps: neither compiling nor evaluating.
+    step_seconds: float = 0.0
+
+    def images_per_second(self, batch_size: int, since: "Progress | None" = None) -> float | None:
+        since = since or Progress()
+        if self.step == since.step:
+            return None
+        return (self.step - since.step) * batch_size / (self.step_seconds - since.step_seconds)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+        self._saved_step: int | None = None
+
+    @functools.cached_property
+    def _manager(self) -> Any:
+        import orbax.checkpoint as ocp
+
+        # Orbax logs a traceback for each failure that is then reported here in a sentence.
+        logging.getLogger("absl").setLevel(logging.CRITICAL)
+        options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
+        return ocp.CheckpointManager(self._folder, options=options)
+
+    def save(self, state: TrainState, progress: Progress) -> None:
+        """Copy the state, and write it in the background. A state that is not finite is refused."""
+        import orbax.checkpoint as ocp
+
+        if progress.step == self._saved_step:
+            return
+        # A copy, as the next step reuses the state's memory.
+        arrays = {name: np.array(leaf) for name, leaf in _named(state).items()}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise Diverged(progress.step)
+        facts = dataclasses.asdict(progress)
+        facts["checksum"] = _checksum(arrays, facts)
+        self.wait()
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(facts)
+        )
+        with self._explaining_failure():
+            self._manager.save(progress.step, args=items, force=True)
+        self._saved_step = progress.step
+
+    def wait(self) -> None:
+        if self._saved_step is not None:
+            with self._explaining_failure():
+                self._manager.wait_until_finished()
+
+    def restore(self, shapes: Callable[[], TrainState]) -> tuple[TrainState, Progress] | None:
+        """The newest checkpoint that is whole, on the host; None if there is none."""
+        if not any(self._folder.glob("*")):
+            return None
+        damaged = []
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            try:
+                restored = self._read(step, shapes())
+            except (MemoryError, PermissionError):
+                raise
+            except Exception as error:  # Orbax and TensorStore report damage in many types.
+                console.say(
+                    f"The checkpoint at step {step} is damaged ({type(error).__name__}).", "yellow"
+                )
+                damaged.append(step)
+                continue
+            for newer in damaged:
+                self._manager.delete(newer)
+            if damaged:
+                console.say(f"Falling back to the checkpoint at step {step}.", "yellow")
+            self._saved_step = step
+            return restored
+        if damaged:
+            raise UserError(
+                f"Every checkpoint in {self._folder} is damaged. Restore that folder from a copy, "
+                "or delete it to train from the start."
+            )
+        return None
+
+    def _read(self, step: int, shapes: TrainState) -> tuple[TrainState, Progress]:
+        import orbax.checkpoint as ocp
+
+        names = _named(shapes)
+        as_arrays = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeRestore(restore_args=as_arrays), progress=ocp.args.JsonRestore()
+        )
+        restored = self._manager.restore(step, args=items)
+        arrays, facts = {name: restored.state[name] for name in names}, dict(restored.progress)
+        # TensorStore checks its index but not the values.
+        if facts.pop("checksum") != _checksum(arrays, facts):
+            raise ValueError("wrong checksum")
+        return jax.tree.unflatten(jax.tree.structure(shapes), arrays.values()), Progress(**facts)
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            full = any(words in str(error) for words in ("No space left", "quota", "too large"))
+            cause = "the disk is full" if full else str(error).splitlines()[0]
+            raise UserError(
+                f"Could not write a checkpoint to {self._folder}: {cause}. Earlier ones are "
+                "intact; make room and run the same command to resume."
+            ) from error
+
+
+def _named(state: TrainState) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in leaves}
+
+
+def _checksum(arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(facts, sort_keys=True).encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
+    return checksum

@@ -1,0 +1,88 @@
+"""Taking a run folder without ever overwriting someone's work."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import filelock
+
+from flaxcnn import files
+from flaxcnn.config import Config, recipe_differences, validate
+from flaxcnn.errors import UserError
+from flaxcnn.runs import Run
+
+LOCK = ".lock"
+ELSEWHERE = "Use another --workdir, or delete this one to start again."
+
+
+def check_folder(run: Run, config: Config) -> None:
+    """Refuse a folder that holds anything but this recipe's run. Writes nothing."""
+    if run.path.exists() and not run.path.is_dir():
+        raise UserError(f"{run.path} is a file. Give a folder as --workdir.")
+    if run.exists():
+        run.record()
+    elif any(not _is_leftover(entry.name) for entry in run.path.glob("*")):
+        raise UserError(f"{run.path} is not empty and is not a run. Use another --workdir.")
+    if _has_work(run) and (changes := recipe_differences(validate(run.config()), config)):
+        raise UserError(f"{run.path} holds another recipe: {'; '.join(changes)}. {ELSEWHERE}")
+
+
+def check_data(run: Run, record: dict[str, Any]) -> None:
+    if not _has_work(run):
+        return
+    old, new = run.record(), record
+    changes = _data_differences(old["data"], new["data"])
+    if not changes and old["model"] != new["model"]:
+        changes = [f"the model was {old['model']} and is now {new['model']}"]
+    if changes:
+        raise UserError(f"{run.path} was trained on other data: {'; '.join(changes)}. {ELSEWHERE}")
+
+
+@contextmanager
+def locked(run: Run) -> Iterator[None]:
+    """The operating system releases the lock however the process ends."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(run.path / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(
+            f"Another process is training in {run.path}. Wait for it, or use another --workdir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def begin(run: Run, config: Config, record: dict[str, Any]) -> None:
+    run.write_json("run", record)
+    run.write_json("config", dataclasses.asdict(config))
+
+
+def _has_work(run: Run) -> bool:
+    """A run that failed before its first result has nothing to lose, so its recipe may change."""
+    return run.exists() and (
+        any(run.checkpoints.glob("[0-9]*")) or run.model.exists() or bool(run.history())
+    )
+
+
+def _is_leftover(name: str) -> bool:
+    return name in (LOCK, f".run.json{files.PARTIAL_SUFFIX}", ".DS_Store")
+
+
+def _data_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    changes = []
+    for verb, these, those in (("added", new, old), ("removed", old, new)):
+        if names := sorted(set(these["classes"]) - set(those["classes"])):
+            changes.append(f"classes {verb}: {', '.join(names)}")
+    for split, words in (("train", "training"), ("test", "held-out")):
+        before, after = sum(old[f"{split}_counts"]), sum(new[f"{split}_counts"])
+        if before != after:
+            changes.append(f"there were {before:,} {words} images and are now {after:,}")
+        elif old[f"{split}_fingerprint"] != new[f"{split}_fingerprint"]:
+            changes.append(f"the {words} images or their labels differ")
+    if not changes and old["classes"] != new["classes"]:
+        changes.append("the classes are in another order")
+    return changes

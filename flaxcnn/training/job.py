@@ -1,0 +1,149 @@
+"""From a config to all that is known before anything compiles. Bad input is refused here."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flaxcnn.config import Config
+from flaxcnn.data import augment, sources
+from flaxcnn.data.dataset import Dataset, Images
+from flaxcnn.data.pipeline import Order
+from flaxcnn.errors import UserError
+from flaxcnn.models import costs, registry
+from flaxcnn.models.classifier import Classifier, Variables
+from flaxcnn.models.pretrained import load_pretrained
+from flaxcnn.models.spec import LARGEST_SMALL_IMAGE, ModelSpec
+from flaxcnn.runs import RUN_FORMAT
+from flaxcnn.runtime.devices import Devices
+
+PACKAGES = ("flaxcnn", "jax", "jaxlib", "flax", "optax", "grain", "orbax-checkpoint", "numpy")
+# Pixel statistics come from about this many values, spread over the training set.
+VALUES_FOR_STATISTICS = 2**23
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    devices: Devices
+    dataset: Dataset
+    spec: ModelSpec
+    costs: costs.Costs
+    # The part of the variables that does not start at random.
+    pretrained: Variables
+
+    @classmethod
+    def prepare(cls, config: Config) -> "Job":
+        options = registry.with_defaults(config.model)
+        train = config.train
+        devices = Devices.choose(
+            config.precision, config.runtime, train.batch_size, train.accumulate
+        )
+        start = load_pretrained(options)
+        if start:
+            data = sources.load_dataset(
+                config.data,
+                config.seed,
+                channels=len(start.mean),
+                interpolation=start.interpolation,
+            )
+            spec = ModelSpec(
+                options, data.classes, data.framing, start.mean, start.std, start.small_stem
+            )
+        else:
+            data = sources.load_dataset(config.data, config.seed)
+            mean, std = _pixel_statistics(data.train.images)
+            small_stem = min(data.framing.size) <= LARGEST_SMALL_IMAGE
+            spec = ModelSpec(options, data.classes, data.framing, mean, std, small_stem)
+        _check_combination(config, spec)
+        measured = costs.measure(spec)
+        pretrained = start.fitted_to(measured.shapes, spec.classes) if start else {}
+        return cls(config, devices, data, spec, measured, pretrained)
+
+    @property
+    def model(self) -> Classifier:
+        groups = self.devices.count if self.config.model.per_device_batch_norm else 1
+        return Classifier(self.spec, self.devices.dtype, self.devices.lowering, groups)
+
+    @property
+    def order(self) -> Order:
+        return Order(len(self.dataset.train), self.config.train.batch_size, self.config.seed)
+
+    @property
+    def total_steps(self) -> int:
+        return self.order.steps_per_epoch * self.config.train.epochs
+
+    @property
+    def caches_features(self) -> bool:
+        """Whether a frozen backbone would give the same small vector for an image every epoch."""
+        framing = self.spec.framing
+        is_random = augment.is_random(self.config.augment) or framing.stored_size != framing.size
+        varies = is_random or self.config.train.resize_schedule
+        return self.config.model.frozen and not varies and not self.model.flattens
+
+    def class_counts(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.spec.classes))
+
+    def record(self, name: str) -> dict[str, Any]:
+        """The content of run.json."""
+        data, source = self.dataset, self.config.data.source
+        path = Path(source).expanduser()
+        trained = self.costs.head_parameters if self.config.model.frozen else self.costs.parameters
+        return {
+            "format_version": RUN_FORMAT,
+            "name": name,
+            "data": {
+                "source": source if sources.is_name(source) else str(path.resolve()),
+                "classes": list(data.classes),
+                "train_counts": self.class_counts(data.train.labels).tolist(),
+                "test_counts": self.class_counts(data.test.labels).tolist(),
+                "image_size": list(data.framing.size),
+                "channels": data.framing.channels,
+                "held_out": data.held_out,
+                "train_fingerprint": data.train.fingerprint,
+                "test_fingerprint": data.test.fingerprint,
+                "skipped": [dataclasses.asdict(file) for file in data.skipped],
+            },
+            "model": {
+                "name": self.spec.options.name,
+                "parameters": self.costs.parameters,
+                "trainable_parameters": trained,
+                "macs": self.costs.macs,
+            },
+            "environment": {
+                "device": self.devices.describe(),
+                "precision": self.devices.dtype.name,
+                "versions": {"python": platform.python_version()}
+                | {package: importlib.metadata.version(package) for package in PACKAGES},
+            },
+        }
+
+
+def _pixel_statistics(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    count, height, width, channels = images.shape
+    wanted = min(count, max(32, VALUES_FOR_STATISTICS // (height * width * channels)))
+    sample = images[np.linspace(0, count - 1, wanted).astype(int)]
+    planes = [np.bincount(sample[..., c].ravel(), minlength=256) for c in range(channels)]
+    levels = np.arange(256) / 255
+    mean = [np.average(levels, weights=plane) for plane in planes]
+    std = [
+        np.average((levels - m) ** 2, weights=p) ** 0.5 for m, p in zip(mean, planes, strict=True)
+    ]
+    # A constant channel must not be divided by zero.
+    return tuple(round(float(m), 4) for m in mean), tuple(
+        round(max(float(s), 0.01), 4) for s in std
+    )
+
+
+def _check_combination(config: Config, spec: ModelSpec) -> None:
+    model = Classifier(spec)
+    if config.model.frozen and not model.has_head:
+        raise UserError(f"{config.model.name} has a head of its own, so it cannot be frozen.")
+    if config.train.resize_schedule and model.flattens:
+        raise UserError(
+            f"{config.model.name} takes one image size, so train.resize_schedule must be ()."
+        )

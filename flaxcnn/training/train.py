@@ -1,0 +1,130 @@
+"""One training run, from a config and a folder to a summary."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from flaxcnn import console
+from flaxcnn.config import Config, validate
+from flaxcnn.config_files import load_config
+from flaxcnn.errors import UserError
+from flaxcnn.reports import screen
+from flaxcnn.runs import Run
+from flaxcnn.runtime import cluster, settings
+from flaxcnn.runtime.devices import explaining_out_of_memory
+from flaxcnn.training import claim, results
+from flaxcnn.training.checkpoints import Checkpoints, Progress
+from flaxcnn.training.interrupts import Interrupts
+from flaxcnn.training.job import Job
+from flaxcnn.training.journal import Journal
+from flaxcnn.training.loop import Loop
+from flaxcnn.training.state import initial_state, state_shapes
+from flaxcnn.training.trainer import Trainer
+
+# About half an hour on a laptop.
+LONG_RUN_MACS = 10**14
+
+
+def train(
+    config: ConfigDict | Mapping[str, Any] | Config | str | Path, workdir: str | Path
+) -> dict[str, Any]:
+    """Train in `workdir`, or carry on where it stopped, and return the summary.
+
+    `config` may also be a config file or the name of a shipped one.
+    """
+    started = time.monotonic()
+    config = validate(load_config(config) if isinstance(config, str | Path) else config)
+    run = Run(Path(workdir).expanduser())
+    cluster.join()
+    claim.check_folder(run, config)
+    job = Job.prepare(config)
+    record = job.record(run.path.resolve().name)
+    with ExitStack() as stack:
+        with cluster.leader_decides():
+            if cluster.is_leader():
+                stack.enter_context(claim.locked(run))
+                # Again: another process may have used the folder while the data was read.
+                claim.check_folder(run, config)
+                claim.check_data(run, record)
+        if cluster.anywhere(cluster.is_leader() and run.is_finished()):
+            if cluster.is_leader():
+                console.say(f"{run.path} has finished already.")
+                results.complete_report(run)
+            return run.summary() or {}
+        if cluster.is_leader():
+            claim.begin(run, config, record)
+            screen.show_start(record, run.config(), str(run.path))
+            _warn_of_slow_devices(job)
+        with explaining_out_of_memory(), Interrupts(job, started) as interrupts:
+            return _train(job, run, interrupts, started)
+
+
+def _train(job: Job, run: Run, interrupts: Interrupts, started: float) -> dict[str, Any]:
+    checkpoints = Checkpoints(run.checkpoints)
+    if restored := checkpoints.restore(lambda: state_shapes(job)):
+        state, progress = job.devices.replicate(restored[0]), restored[1]
+        _say(f"Resuming from step {progress.step:,} of {job.total_steps:,}.")
+    else:
+        state, progress = initial_state(job), Progress()
+    del restored
+    trainer = Trainer(job, state)
+    journal = Journal(job, run, progress, started)
+    loop = Loop(trainer, state, journal, checkpoints, interrupts)
+    try:
+        evaluation = loop.run()
+    except UserError:
+        checkpoints.wait()
+        if cluster.is_leader() and progress.history:
+            results.refresh_report(run, running=False)
+        raise
+    scores = None
+    if evaluation:
+        scores = evaluation.scores()
+        if job.config.train.score_training_set:
+            clean = trainer.evaluate(loop.state, job.dataset.train)
+            scores["clean_train_top1"] = clean.scores()["top1"]
+        pictures = results.samples(trainer, loop.state, evaluation)
+        if cluster.is_leader():
+            run.write_arrays("predictions", evaluation.predictions())
+            run.write_arrays("samples", pictures)
+    checkpoints.wait()
+    summary = results.summarize(job, journal.progress_now(), scores)
+    results.publish(job, run, loop.state, summary)
+    if evaluation:
+        _say(f"Report  {run.report}")
+    else:
+        _say(
+            f"Stopped at step {progress.step:,} of {job.total_steps:,}. Run the same command to resume."
+        )
+        interrupts.pass_on_signal()
+    return summary
+
+
+def _say(message: str) -> None:
+    if cluster.is_leader():
+        console.say(message)
+
+
+def _warn_of_slow_devices(job: Job) -> None:
+    if settings.has_unused_gpu():
+        console.say(
+            "This machine has an NVIDIA GPU, but JAX cannot use it, so this run is on the CPU. "
+            "Install the cuda extra, and check `nvidia-smi` and JAX_PLATFORMS.",
+            "bold yellow",
+        )
+    # A backward pass is twice a forward one.
+    passes = (
+        1
+        if job.caches_features
+        else job.config.train.epochs * (1 if job.config.model.frozen else 3)
+    )
+    if job.devices.is_cpu and job.costs.macs * len(job.dataset.train) * passes > LONG_RUN_MACS:
+        console.say(
+            "This is a long run, and it is on a CPU. For a shorter one lower train.epochs; "
+            "Ctrl-C saves, and the same command resumes, on a GPU too.",
+            "bold yellow",
+        )
