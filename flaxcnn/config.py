@@ -41,6 +41,8 @@ class ModelConfig:
     pretrained: str | None = None
     # Train the head alone. BatchNorm in the backbone keeps its statistics.
     frozen: bool = False
+    # Freeze only these layers or stages of the backbone, named as `flaxcnn inspect` names them.
+    frozen_layers: tuple[str, ...] = ()
     # None keeps the model's own rate.
     dropout: float | None = option(None, least=0, below=1)
     # Units of a hidden dense layer in the head: 0 for none, None for the model's own.

@@ -3,6 +3,7 @@
 import ast
 import runpy
 import traceback
+import types
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,7 +70,7 @@ def override(config: ConfigDict | Mapping[str, Any], values: Mapping[str, Any]) 
 def parse_value(key: str, text: str) -> Any:
     """Read an option's value as it is typed on a command line."""
     kind = next((field.type for known, field, _ in options() if known == key), None)
-    members = typing.get_args(kind) or (kind,)
+    members = typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
     if text.lower() == "none" and type(None) in members:
         return None
     if str in members or typing.get_origin(kind) is typing.Literal:

@@ -35,8 +35,8 @@ class Forward:
         self.devices = devices
         self._stored_program = stored_program
         self.batch_size = batch_size or devices.inference_batch(spec.framing.size)
-        # Feature maps are large and seldom read, so they stay where they were computed.
-        shardings = Outputs(devices.replicated, devices.replicated, devices.by_example())
+        # Features and maps are seldom read, so they stay where they were computed.
+        shardings = Outputs(devices.replicated, devices.by_example(), devices.by_example())
         self.program = devices.jit(self._apply, out_shardings=shardings)
 
     def _apply(self, variables: Variables, images: jax.Array) -> Outputs:

@@ -76,8 +76,8 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _layers(self, train: bool, dropout: Any) -> Layers:
-        batch_norm = bool(self.spec.options.batch_norm)
-        return Layers(self.lowering, train, batch_norm, self.norm_groups, dropout)
+        batch_norm, frozen = bool(self.spec.options.batch_norm), self.spec.options.frozen_layers
+        return Layers(self.lowering, train, batch_norm, self.norm_groups, dropout, frozen)
 
     @nn.nowrap
     def _users_fields(self) -> set[str]:

@@ -33,10 +33,6 @@ class Costs:
         return sum(layer.parameters for layer in self.layers)
 
     @property
-    def head_parameters(self) -> int:
-        return sum(layer.parameters for layer in self.layers if layer.name.startswith("head/"))
-
-    @property
     def macs(self) -> int:
         """Of convolutions and matrix products, for one image."""
         return sum(layer.macs for layer in self.layers)

@@ -26,16 +26,18 @@ class Layers:
     # BatchNorm takes its statistics from each of this many equal parts of the batch.
     norm_groups: int = 1
     dropout_rate: Any = 0.0
+    frozen_layers: tuple[str, ...] = ()
 
     def conv(self, x: jax.Array, features: int, size: int, name: str, **options: Any) -> jax.Array:
         """A convolution that keeps the size at stride 1. It has a bias unless BatchNorm does."""
         options = {"use_bias": not self.batch_norm} | options
         return Conv(features, size, self.lowering, name=name, **options)(x, self.train)
 
-    def norm(self, x: jax.Array, name: str) -> jax.Array:
+    def norm(self, x: jax.Array, name: str, activation: norm.Activation = None) -> jax.Array:
         if not self.batch_norm:
-            return x
-        return BatchNorm(self.lowering, self.norm_groups, name=name)(x, self.train)
+            return norm.activate(x, activation)
+        module = BatchNorm(self.lowering, self.norm_groups, activation, name=name)
+        return module(x, self.train and not is_frozen(module.path[1], self.frozen_layers))
 
     def max_pool(self, x: jax.Array, size: int = 2, stride: int = 2, padding: int = 0) -> jax.Array:
         """Pooling stops once a small image has shrunk below the window."""
@@ -92,6 +94,7 @@ class BatchNorm(nn.Module):
 
     lowering: Lowering
     groups: int
+    activation: norm.Activation
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
@@ -101,8 +104,12 @@ class BatchNorm(nn.Module):
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         running_var = self.variable("batch_stats", "var", jnp.ones, channels)
         if not train:
-            return norm.normalize(x, running_mean.value, running_var.value, scale, bias)
-        x, mean, var = norm.batch_norm(x, scale, bias, groups=self.groups, lowering=self.lowering)
+            return norm.normalize(
+                x, running_mean.value, running_var.value, scale, bias, activation=self.activation
+            )
+        x, mean, var = norm.batch_norm(
+            x, scale, bias, activation=self.activation, groups=self.groups, lowering=self.lowering
+        )
         running_mean.value += NORM_MOMENTUM * (mean - running_mean.value)
         running_var.value += NORM_MOMENTUM * (var - running_var.value)
         return x
@@ -118,6 +125,11 @@ class Dropout(nn.Module):
         dropped = jnp.minimum(jnp.round(rate * 256), 255)
         kept = draws[..., : shape[-1]] >= dropped.astype(jnp.uint8)
         return jnp.where(kept, x.astype(jnp.float32) * (256 / (256 - dropped)), 0).astype(x.dtype)
+
+
+def is_frozen(layer: str, frozen_layers: tuple[str, ...]) -> bool:
+    """Whether a layer of the backbone is among them, or in a stage that is."""
+    return any(f"{layer}.".startswith(f"{frozen}.") for frozen in frozen_layers)
 
 
 def parameter(module: nn.Module, name: str, initializer: Any, *shape: int) -> jax.Array:

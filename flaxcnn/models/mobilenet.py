@@ -27,7 +27,7 @@ class MobileNetV2(nn.Module):
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         spec = self.spec
         x = layers.conv(x, spec.channels(32), 3, "conv_stem", stride=1 if spec.small_stem else 2)
-        x = nn.relu6(layers.norm(x, "bn1"))
+        x = layers.norm(x, "bn1", "relu6")
         for stage, (expansion, width, blocks, stride) in enumerate(STAGES):
             keeps_size = spec.small_stem and stage == 1
             for index in range(spec.repeats(blocks)):
@@ -40,7 +40,7 @@ class MobileNetV2(nn.Module):
                     name=f"blocks.{stage}.{index}",
                 )(x, layers)
         x = layers.conv(x, max(1280, spec.channels(1280)), 1, "conv_head")
-        return nn.relu6(layers.norm(x, "bn2"))
+        return layers.norm(x, "bn2", "relu6")
 
 
 class InvertedResidual(nn.Module):
@@ -54,11 +54,11 @@ class InvertedResidual(nn.Module):
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         y, hidden, norms = x, x.shape[-1] * self.expansion, iter(("bn1", "bn2", "bn3"))
         if self.expansion > 1:
-            y = nn.relu6(layers.norm(layers.conv(y, hidden, 1, "conv_pw"), next(norms)))
+            y = layers.norm(layers.conv(y, hidden, 1, "conv_pw"), next(norms), "relu6")
         y = layers.conv(
             y, hidden, 3, "conv_dw", stride=self.stride, depthwise=True, kernel_init=DEPTHWISE_INIT
         )
-        y = nn.relu6(layers.norm(y, next(norms)))
+        y = layers.norm(y, next(norms), "relu6")
         y = layers.conv(y, self.width, 1, "conv_pwl" if self.expansion > 1 else "conv_pw")
         y = layers.norm(y, next(norms))
         if self.skip and self.stride == 1 and x.shape == y.shape:

@@ -17,13 +17,12 @@ class PlainNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         for stage, widths in enumerate(self.stages, 1):
-            for index in range(self.spec.repeats(len(widths))):
-                if index:
-                    x = nn.relu(x)
-                width = self.spec.channels(widths[min(index, len(widths) - 1)])
-                x = layers.conv(x, width, 3, f"conv{stage}_{index + 1}")
-                x = layers.norm(x, f"bn{stage}_{index + 1}")
-            # ReLU commutes with the pool, and after it has a quarter of the work.
+            count = self.spec.repeats(len(widths))
+            for index in range(1, count + 1):
+                width = self.spec.channels(widths[min(index, len(widths)) - 1])
+                x = layers.conv(x, width, 3, f"conv{stage}.{index}")
+                x = layers.norm(x, f"bn{stage}.{index}", "relu" if index < count else None)
+            # The last ReLU commutes with the pool, and after it has a quarter of the work.
             x = nn.relu(layers.max_pool(x))
             if self.stage_dropout:
                 x = layers.dropout(x, f"dropout{stage}", self.stage_dropout)

@@ -56,8 +56,8 @@ class Pretrained:
 def load_pretrained(options: ModelConfig) -> Pretrained | None:
     name = options.pretrained
     if not name:
-        if options.frozen:
-            raise UserError("model.frozen would keep random weights. Set model.pretrained too.")
+        if options.frozen or options.frozen_layers:
+            raise UserError("Frozen layers would keep random weights. Set model.pretrained too.")
         return None
     path = Path(name).expanduser()
     if name == "imagenet":

@@ -20,8 +20,9 @@ class ResNet(nn.Module):
         spec = self.spec
         size, stride = (3, 1) if spec.small_stem else (7, 2)
         x = layers.conv(x, spec.channels(self.widths[0]), size, "conv1", stride=stride)
-        x = layers.norm(x, "bn1")
-        x = nn.relu(x if spec.small_stem else layers.max_pool(x, size=3, stride=2, padding=1))
+        x = layers.norm(x, "bn1", "relu")
+        if not spec.small_stem:
+            x = layers.max_pool(x, size=3, stride=2, padding=1)
         blocks = [(s, i) for s, depth in enumerate(self.depths) for i in range(spec.repeats(depth))]
         for number, (stage, index) in enumerate(blocks, 1):
             x = Block(
@@ -58,8 +59,7 @@ class Block(nn.Module):
                 nn.initializers.zeros if last and self.skip and not layers.batch_norm else HE_NORMAL
             )
             y = layers.conv(y, width, size, f"conv{number}", stride=stride, kernel_init=init)
-            y = layers.norm(y, f"bn{number}")
-            y = y if last else nn.relu(y)
+            y = layers.norm(y, f"bn{number}", None if last else "relu")
         if self.squeeze:
             squeezed = nn.relu(
                 dense(layers.average_pool(y), y.shape[-1] // self.squeeze, "squeeze")

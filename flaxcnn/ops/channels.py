@@ -14,27 +14,33 @@ def terms_for(length: int, most: int) -> int:
     return max(terms for terms in range(1, most + 1) if length % terms == 0)
 
 
-def add_products(terms: list[list[jax.Array]]) -> jax.Array:
-    """Multiply the arrays of each term and add the terms up, in float32.
+def add_up(function: Callable[..., jax.Array], terms: list[list[jax.Array]]) -> jax.Array:
+    """Add up an elementwise `function` of each term's arrays, in float32.
 
-    XLA's CPU reductions first write their float32 operand to memory. This elementwise sum fuses
-    with the conversions and products, and leaves only a fraction to reduce.
+    XLA's CPU reductions first write their float32 operand to memory. This sum fuses with the
+    conversions and the function, and leaves only a fraction to reduce.
     """
-    products = [functools.reduce(lax.mul, [x.astype(jnp.float32) for x in term]) for term in terms]
-    return lax.optimization_barrier(functools.reduce(lax.add, products))
+    one_term = jax.jit(
+        lambda *arrays: function(*(x.astype(jnp.float32) for x in arrays)), inline=True
+    )
+    return lax.optimization_barrier(functools.reduce(lax.add, [one_term(*term) for term in terms]))
 
 
-@functools.partial(jax.jit, static_argnames=("lowering", "per_image"))
-def channel_sum(*factors: jax.Array, lowering: Lowering, per_image: bool = False) -> jax.Array:
-    """The float32 product of NHWC `factors`, summed over pixels and, by default, images."""
+def channel_sum(
+    function: Callable[..., jax.Array],
+    *arrays: jax.Array,
+    lowering: Lowering,
+    per_image: bool = False,
+) -> jax.Array:
+    """Sum an elementwise `function` of NHWC `arrays` over pixels and, by default, images."""
     if lowering != "cpu":
-        product = functools.reduce(lax.mul, [factor.astype(jnp.float32) for factor in factors])
-        return product.sum(axis=(1, 2) if per_image else (0, 1, 2))
-    images, height, width, channels = factors[0].shape
+        values = function(*(array.astype(jnp.float32) for array in arrays))
+        return values.sum(axis=(1, 2) if per_image else (0, 1, 2))
+    images, height, width, channels = arrays[0].shape
     count = terms_for(height * width, most=16)
-    grouped = [factor.reshape(images, -1, count, channels) for factor in factors]
+    grouped = [array.reshape(images, -1, count, channels) for array in arrays]
     terms = [[lax.index_in_dim(x, i, 2, keepdims=False) for x in grouped] for i in range(count)]
-    return add_products(terms).sum(axis=1 if per_image else (0, 1))
+    return add_up(function, terms).sum(axis=1 if per_image else (0, 1))
 
 
 def add_bias(images: jax.Array, bias: jax.Array, *, lowering: Lowering) -> jax.Array:
@@ -42,7 +48,7 @@ def add_bias(images: jax.Array, bias: jax.Array, *, lowering: Lowering) -> jax.A
         return (images + bias).astype(images.dtype)
 
     def backward(cotangent: jax.Array, *_: jax.Array) -> tuple[jax.Array, ...]:
-        return cotangent, channel_sum(cotangent, lowering=lowering)
+        return cotangent, channel_sum(jnp.asarray, cotangent, lowering=lowering)
 
     return _apply(lowering, forward, backward, images, bias)
 
@@ -56,7 +62,7 @@ def gate(images: jax.Array, gates: jax.Array, *, lowering: Lowering) -> jax.Arra
     def backward(
         cotangent: jax.Array, images: jax.Array, gates: jax.Array
     ) -> tuple[jax.Array, ...]:
-        of_gates = channel_sum(cotangent, images, lowering=lowering, per_image=True)
+        of_gates = channel_sum(lax.mul, cotangent, images, lowering=lowering, per_image=True)
         return forward(cotangent, gates), of_gates
 
     return _apply(lowering, forward, backward, images, gates)
@@ -67,7 +73,7 @@ def image_mean(images: jax.Array, *, lowering: Lowering) -> jax.Array:
     pixels = images.shape[1] * images.shape[2]
 
     def forward(images: jax.Array) -> jax.Array:
-        return channel_sum(images, lowering=lowering, per_image=True) / pixels
+        return channel_sum(jnp.asarray, images, lowering=lowering, per_image=True) / pixels
 
     def backward(cotangent: jax.Array, images: jax.Array) -> tuple[jax.Array, ...]:
         share = (cotangent / pixels).astype(images.dtype)

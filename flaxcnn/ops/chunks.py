@@ -54,15 +54,24 @@ def scan_chunks(
         return jnp.pad(batch, padding).reshape(count, size, *batch.shape[1:])
 
     def visit(totals: Any, chunks: list[jax.Array]) -> tuple[Any, Any]:
-        results, terms = function(*chunks)
-        return jax.tree.map(jnp.add, totals, terms), results
+        results, terms = function(*(x.view(b.dtype) for x, b in zip(chunks, batches, strict=True)))
+        return jax.tree.map(jnp.add, totals, terms), jax.tree.map(as_bits, results)
 
-    # Jitted, so that finding the totals' shapes does not trace the function a second time.
+    def join(stacked: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+        return lax.collapse(stacked, 0, 2)[:images].view(like.dtype)
+
+    # Jitted, so that finding the shapes does not trace the function a second time.
     function = jax.jit(function, inline=True)
-    chunked = [split(batch) for batch in batches]
-    shapes = jax.eval_shape(function, *(chunks[0] for chunks in chunked))[1]
-    totals, results = lax.scan(visit, jax.tree.map(jnp.zeros_like, shapes), chunked)
-    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:images], results), totals
+    result_shapes, term_shapes = jax.eval_shape(function, *(batch[:size] for batch in batches))
+    zeros = jax.tree.map(jnp.zeros_like, term_shapes)
+    totals, results = lax.scan(visit, zeros, [split(as_bits(batch)) for batch in batches])
+    return jax.tree.map(join, results, result_shapes), totals
+
+
+def as_bits(array: jax.Array) -> jax.Array:
+    """Before JAX 0.12, XLA converts a whole bfloat16 array to float32 just to move a slice."""
+    is_slow = array.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
+    return array.view(jnp.uint16) if is_slow else array
 
 
 def _chunk_size(images: int, wanted: float) -> int:

@@ -1,90 +1,121 @@
-"""Batch normalisation in training: statistics and gradients in few passes over memory."""
+"""Batch normalisation with its activation, in few passes over memory."""
 
 import functools
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from flaxcnn.ops.lowering import Lowering
 from flaxcnn.ops.channels import channel_sum
+from flaxcnn.ops.lowering import Lowering
 
 EPSILON = 1e-5
+Activation = Literal["relu", "relu6", None]
 Normalized = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def normalize(
-    images: jax.Array, mean: jax.Array, variance: jax.Array, scale: jax.Array, bias: jax.Array
-) -> jax.Array:
+def activate(x: jax.Array, activation: Activation) -> jax.Array:
+    return getattr(jax.nn, activation)(x) if activation else x
+
+
+def _affine(
+    mean: jax.Array, variance: jax.Array, scale: jax.Array, bias: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     gain = scale * lax.rsqrt(variance + EPSILON)
-    return (images.astype(jnp.float32) * gain + (bias - mean * gain)).astype(images.dtype)
+    return gain, bias - mean * gain
 
 
-@functools.partial(jax.jit, static_argnames=("groups", "lowering"))
+@functools.partial(jax.jit, static_argnames="activation")
+def normalize(images: jax.Array, *parameters: jax.Array, activation: Activation) -> jax.Array:
+    """Normalise with a given mean, variance, scale and bias."""
+    gain, offset = _affine(*parameters)
+    return activate(images.astype(jnp.float32) * gain + offset, activation).astype(images.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "groups", "lowering"))
 def batch_norm(
-    images: jax.Array, scale: jax.Array, bias: jax.Array, *, groups: int = 1, lowering: Lowering
+    images: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    *,
+    activation: Activation = None,
+    groups: int = 1,
+    lowering: Lowering,
 ) -> Normalized:
     """Normalise each of `groups` equal parts of a batch of NHWC images by its own statistics.
 
     Also returns the mean and the unbiased variance, averaged over the parts, without gradient.
     """
-    one_group = _plain if lowering == "plain" else functools.partial(_batch_norm, lowering)
+    one_group = functools.partial(_plain if lowering == "plain" else _fused, lowering, activation)
     grouped = images.reshape(groups, -1, *images.shape[1:])
     if groups == 1:
-        normalized, mean, variance = one_group(images, scale, bias)
+        outputs, mean, variance = one_group(images, scale, bias)
     else:
-        normalized, means, variances = jax.vmap(one_group, (0, None, None))(grouped, scale, bias)
-        normalized, mean, variance = (
-            lax.collapse(normalized, 0, 2),
-            means.mean(0),
-            variances.mean(0),
-        )
+        outputs, means, variances = jax.vmap(one_group, (0, None, None))(grouped, scale, bias)
+        outputs, mean, variance = lax.collapse(outputs, 0, 2), means.mean(0), variances.mean(0)
     count = math.prod(grouped.shape[1:-1])
-    return normalized, *lax.stop_gradient((mean, variance * (count / max(count - 1, 1))))
+    return outputs, *lax.stop_gradient((mean, variance * (count / max(count - 1, 1))))
 
 
-def _plain(images: jax.Array, scale: jax.Array, bias: jax.Array) -> Normalized:
+def _plain(
+    _: Lowering, activation: Activation, images: jax.Array, scale: jax.Array, bias: jax.Array
+) -> Normalized:
     exact = images.astype(jnp.float32)
     mean, variance = exact.mean((0, 1, 2)), exact.var((0, 1, 2))
-    return normalize(images, mean, variance, scale, bias), mean, variance
+    return normalize(images, mean, variance, scale, bias, activation=activation), mean, variance
 
 
-def _means(lowering: Lowering, values: jax.Array, images: jax.Array) -> jax.Array:
-    """The means of `values` and of `values * images`, per channel."""
-    sums = [channel_sum(*factors, lowering=lowering) for factors in ([values], [values, images])]
-    return jnp.stack(sums) / (images.size // images.shape[-1])
+def _one_and(x: jax.Array) -> jax.Array:
+    """1 and `x` on a new axis before the channels, so that one pass gives two sums."""
+    return x[..., None, :] * np.float32([[0], [1]]) + np.float32([[1], [0]])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _batch_norm(
-    lowering: Lowering, images: jax.Array, scale: jax.Array, bias: jax.Array
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _fused(
+    lowering: Lowering, activation: Activation, images: jax.Array, scale: jax.Array, bias: jax.Array
 ) -> Normalized:
-    return _forward(lowering, images, scale, bias)[0]
+    return _forward(lowering, activation, images, scale, bias)[0]
 
 
 def _forward(
-    lowering: Lowering, images: jax.Array, scale: jax.Array, bias: jax.Array
+    lowering: Lowering, activation: Activation, images: jax.Array, scale: jax.Array, bias: jax.Array
 ) -> tuple[Normalized, tuple[jax.Array, ...]]:
-    mean, mean_square = _means(lowering, images, images)
+    sums = channel_sum(lambda x: x[..., None, :] * _one_and(x), images, lowering=lowering)
+    mean, mean_square = sums / math.prod(images.shape[:-1])
     variance = jnp.maximum(mean_square - mean**2, 0)
-    normalized = normalize(images, mean, variance, scale, bias)
-    return (normalized, mean, variance), (images, mean, variance, scale)
+    outputs = normalize(images, mean, variance, scale, bias, activation=activation)
+    return (outputs, mean, variance), (images, mean, variance, scale, bias)
 
 
 def _backward(
-    lowering: Lowering, saved: tuple[jax.Array, ...], cotangents: Normalized
+    lowering: Lowering, activation: Activation, saved: tuple[jax.Array, ...], cotangents: Normalized
 ) -> Normalized:
-    images, mean, variance, scale = saved
-    cotangent = cotangents[0]
-    inverse_deviation = lax.rsqrt(variance + EPSILON)
-    of_bias, mean_product = _means(lowering, cotangent, images)
-    of_scale = (mean_product - mean * of_bias) * inverse_deviation
-    gain = scale * inverse_deviation
-    slope = gain * of_scale * inverse_deviation
-    of_images = cotangent * gain - images * slope + (mean * slope - gain * of_bias)
-    count = images.size // images.shape[-1]
-    return of_images.astype(images.dtype), of_scale * count, of_bias * count
+    images, mean, variance, scale, bias = saved
+    gain, offset = _affine(mean, variance, scale, bias)
+
+    def before_activation(cotangent: jax.Array, x: jax.Array) -> jax.Array:
+        """Recomputing where the activation was flat is cheaper than reading its output."""
+        if not activation:
+            return cotangent
+        y = x * gain + offset
+        return jnp.where((y > 0) & (y < 6) if activation == "relu6" else y > 0, cotangent, 0)
+
+    of_bias, product = channel_sum(
+        lambda cotangent, x: before_activation(cotangent, x)[..., None, :] * _one_and(x),
+        cotangents[0],
+        images,
+        lowering=lowering,
+    )
+    count, inverse_deviation = math.prod(images.shape[:-1]), lax.rsqrt(variance + EPSILON)
+    of_scale = (product - mean * of_bias) * inverse_deviation
+    slope = gain * of_scale * inverse_deviation / count
+    x = images.astype(jnp.float32)
+    direct = before_activation(cotangents[0].astype(jnp.float32), x) * gain
+    of_images = direct - x * slope + (mean * slope - gain * of_bias / count)
+    return of_images.astype(images.dtype), of_scale, of_bias
 
 
-_batch_norm.defvjp(_forward, _backward)
+_fused.defvjp(_forward, _backward)

@@ -1,13 +1,14 @@
 """Max-pooling whose gradient needs no scatter."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from flaxcnn.ops.lowering import Lowering
-from flaxcnn.ops.windows import Windows
+from flaxcnn.ops.windows import Pair, Windows
 
 
 @functools.partial(jax.jit, static_argnames=("size", "stride", "padding", "lowering"))
@@ -42,13 +43,10 @@ def _forward(windows: Windows, images: jax.Array) -> tuple[jax.Array, jax.Array]
 
 
 def _backward(windows: Windows, winner: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
-    return (
-        windows.spread(
-            lambda at, align: jnp.where(
-                align(winner) == windows.offsets.index(at), align(cotangent), 0
-            )
-        ),
-    )
+    def won(offset: Pair, align: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        return jnp.where(align(winner) == windows.offsets.index(offset), align(cotangent), 0)
+
+    return (windows.spread(won, cotangent.dtype),)
 
 
 _pool.defvjp(_forward, _backward)

@@ -5,14 +5,15 @@ its matrix products reach the hardware's peak.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 
-from flaxcnn.ops.chunks import map_chunks, scan_chunks
-from flaxcnn.ops.windows import Windows
+from flaxcnn.ops.chunks import as_bits, map_chunks, scan_chunks
+from flaxcnn.ops.windows import Pair, Windows
 
 # Enough rows to repay reading the kernel, and few enough values to stay near the core.
 LEAST_ROWS = 256
@@ -55,11 +56,11 @@ class Patches:
         patches = self.output(matrices)
         channels = patches.shape[-1] // size**2
 
-        def term(offset, align):
+        def term(offset: Pair, align: Callable[[jax.Array], jax.Array]) -> jax.Array:
             start = (offset[0] * size + offset[1]) * channels
             return align(patches)[..., start : start + channels]
 
-        return self.windows.spread(term)
+        return self.windows.spread(term, matrices.dtype)
 
     def kernel(self, kernel: jax.Array) -> jax.Array:
         return kernel.reshape(1, -1, kernel.shape[-1])
@@ -76,6 +77,16 @@ class Patches:
 
 def _multiply(equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(equation, left, right, preferred_element_type=jnp.float32)
+
+
+def _multiply_transposed(rows: jax.Array, products: jax.Array) -> jax.Array:
+    if jax.__version_info__ >= (0, 12):
+        return _multiply("grd,grf->gdf", rows, products)
+    # Earlier versions have no fast product with a transposed left side. A transpose that fuses
+    # with nothing is a fast copy.
+    store = jax.lax.optimization_barrier
+    transposed = store(store(as_bits(rows)).swapaxes(1, 2)).view(rows.dtype)
+    return _multiply("gdr,grf->gdf", transposed, products)
 
 
 def _chunk_size(scheme: Scheme, weights: jax.Array) -> float:
@@ -110,7 +121,7 @@ def _backward(
         rows = scheme.input(chunk).astype(chunk.dtype)
         products = scheme.output_transpose(chunk_cotangent).astype(chunk.dtype)
         of_chunk = scheme.input_transpose(_multiply("grf,gdf->grd", products, weights))
-        return of_chunk.astype(chunk.dtype), _multiply("grd,grf->gdf", rows, products)
+        return of_chunk.astype(chunk.dtype), _multiply_transposed(rows, products)
 
     size = _chunk_size(scheme, weights)
     of_images, of_weights = scan_chunks(both_gradients, size, images, cotangent)

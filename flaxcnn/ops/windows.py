@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ class Windows:
         return padded[:, rows, columns]
 
     def spread(
-        self, term: Callable[[Pair, Callable[[jax.Array], jax.Array]], jax.Array]
+        self, term: Callable[[Pair, Callable[[jax.Array], jax.Array]], jax.Array], dtype: Any
     ) -> jax.Array:
         """The transpose of `tap`: add each offset's per-window values onto their pixels.
 
@@ -72,17 +73,19 @@ class Windows:
         for offset in self.offsets:
             phase = tuple((start - self.padding) % stride for start in offset)
             phases[phase] = phases[phase] + aligned(offset) if phase in phases else aligned(offset)
-        zeros = jnp.zeros_like(next(iter(phases.values())))
+        zeros = jnp.zeros_like(next(iter(phases.values())), dtype)
         grid = itertools.product(range(stride), repeat=2)
-        parts = [phases.get(phase, zeros) for phase in grid]
+        parts = [phases.get(phase, zeros).astype(dtype) for phase in grid]
         lines = [jnp.stack(parts[i : i + stride], axis=3) for i in range(0, len(parts), stride)]
         images = jnp.stack(lines, axis=2).reshape(len(zeros), rows * stride, columns * stride, -1)
         return images[:, : self.image[0], : self.image[1]]
 
 
 def pad(images: jax.Array, rows: Pair, columns: Pair, value: float = 0) -> jax.Array:
-    """Pad once, in memory: fused into each of its readers, padding would be a test per pixel."""
-    if not any(rows + columns):
-        return images
+    """Pad once, in memory: fused into each of its readers, padding would be a test per pixel.
+
+    With nothing to pad it still stores its input, such as a chunk of a batch, whose slicing would
+    otherwise keep its readers from being vectorised.
+    """
     edges = [(0, 0, 0), (*rows, 0), (*columns, 0), (0, 0, 0)]
     return lax.optimization_barrier(lax.pad(images, jnp.array(value, images.dtype), edges))

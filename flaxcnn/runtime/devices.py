@@ -70,7 +70,7 @@ class Devices:
 
     def inference_batch(self, image_size: tuple[int, int]) -> int:
         """A batch that stays in a CPU's cache through the whole network, or that fills a GPU."""
-        pixels, most = (2**17, 64) if self.is_cpu else (2**22, 1024)
+        pixels, most = (2**16, 64) if self.is_cpu else (2**22, 1024)
         return self.count * int(np.clip(pixels // (image_size[0] * image_size[1]), 1, most))
 
     def fits(self, size_bytes: int, budget_gb: float) -> bool:
@@ -107,7 +107,7 @@ class Devices:
             return np.asarray(array)
         return multihost_utils.process_allgather(array, tiled=True)
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+    def jit(self, function: Callable[..., Any], runs_once: bool = False, **options: Any) -> Any:
         """Compile `function` for these devices. By default, each gets the whole result."""
 
         @functools.wraps(function)
@@ -121,7 +121,10 @@ class Devices:
                 return function(*args)
 
         options.setdefault("out_shardings", self.replicated)
-        return jax.jit(on_mesh, compiler_options=settings.compiler_options(self.runtime), **options)
+        compiler_options = settings.compiler_options(self.runtime, len(self.mesh.local_devices))
+        if runs_once and self.is_cpu:
+            compiler_options |= settings.QUICK_TO_COMPILE
+        return jax.jit(on_mesh, compiler_options=compiler_options, **options)
 
     def check_memory(self, program: Any) -> None:
         """Refuse what will not fit on a CPU, where the kernel would kill it without a word."""

@@ -28,10 +28,9 @@ def start() -> bool:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("programs")))
         jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    devices_are_cores = _one_device_per_core()
-    if jax.default_backend() == "cpu":
-        keep_freed_memory()
-    return devices_are_cores
+    # Before JAX starts its threads, each of which would otherwise take an arena of its own.
+    keep_freed_memory()
+    return _one_device_per_core()
 
 
 def _one_device_per_core() -> bool:
@@ -70,10 +69,24 @@ def keep_freed_memory() -> None:
         libc.free(ctypes.c_void_p(address))
 
 
-def compiler_options(runtime: RuntimeConfig) -> dict[str, Any]:
+# For programs that run once, and so take longer to optimise than to run.
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+
+
+def compiler_options(runtime: RuntimeConfig, devices: int) -> dict[str, Any]:
     wanted: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
         wanted["xla_cpu_prefer_vector_width"] = 512
+        # Keeps each value close to its use, and so in the cache.
+        wanted["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        # Before 0.12, the first would remove the barriers that `ops` steers fusion with. The second
+        # splits loops among threads, which is a loss where every core is a device.
+        passes = {
+            "cse_barrier_expander": jax.__version_info__ < (0, 12),
+            "cpu-parallel-task-assigner": devices >= core_count(),
+        }
+        if unwanted := [name for name, is_unwanted in passes.items() if is_unwanted]:
+            wanted["xla_disable_hlo_passes"] = ",".join(unwanted)
     if jax.default_backend() == "gpu" and runtime.deterministic:
         wanted["xla_gpu_deterministic_ops"] = True
     if jax.default_backend() == "gpu" and runtime.cuda_graphs:

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from flaxcnn.config import Config
 from flaxcnn.data import augment, sources
 from flaxcnn.data.dataset import Dataset, Images
 from flaxcnn.data.pipeline import Order
-from flaxcnn.errors import UserError
+from flaxcnn.errors import UserError, suggest
 from flaxcnn.models import costs, registry
 from flaxcnn.models.classifier import Classifier, Variables
+from flaxcnn.models.layers import is_frozen
 from flaxcnn.models.pretrained import load_pretrained
 from flaxcnn.models.spec import LARGEST_SMALL_IMAGE, ModelSpec
 from flaxcnn.runs import RUN_FORMAT
@@ -59,8 +61,8 @@ class Job:
             mean, std = _pixel_statistics(data.train.images)
             small_stem = min(data.framing.size) <= LARGEST_SMALL_IMAGE
             spec = ModelSpec(options, data.classes, data.framing, mean, std, small_stem)
-        _check_combination(config, spec)
         measured = costs.measure(spec)
+        _check_combination(config, spec, measured)
         pretrained = start.fitted_to(measured.shapes, spec.classes) if start else {}
         return cls(config, devices, data, spec, measured, pretrained)
 
@@ -85,6 +87,15 @@ class Job:
         varies = is_random or self.config.train.resize_schedule
         return self.config.model.frozen and not varies and not self.model.flattens
 
+    def trainable(self, params: dict[str, Any]) -> dict[str, Any]:
+        options = self.config.model
+        backbone = {
+            name: layer
+            for name, layer in params["backbone"].items()
+            if not options.frozen and not is_frozen(name, options.frozen_layers)
+        }
+        return params | {"backbone": backbone}
+
     def class_counts(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.spec.classes))
 
@@ -92,7 +103,7 @@ class Job:
         """The content of run.json."""
         data, source = self.dataset, self.config.data.source
         path = Path(source).expanduser()
-        trained = self.costs.head_parameters if self.config.model.frozen else self.costs.parameters
+        trained = sum(x.size for x in jax.tree.leaves(self.trainable(self.costs.shapes["params"])))
         return {
             "format_version": RUN_FORMAT,
             "name": name,
@@ -139,8 +150,13 @@ def _pixel_statistics(images: Images) -> tuple[tuple[float, ...], tuple[float, .
     )
 
 
-def _check_combination(config: Config, spec: ModelSpec) -> None:
-    model = Classifier(spec)
+def _check_combination(config: Config, spec: ModelSpec, measured: costs.Costs) -> None:
+    model, layers = Classifier(spec), measured.shapes["params"].get("backbone", {})
+    for name in config.model.frozen_layers:
+        if not any(is_frozen(layer, (name,)) for layer in layers):
+            raise UserError(
+                f"model.frozen_layers: there is no layer {name!r}. {suggest(name, layers)}"
+            )
     if config.model.frozen and not model.has_head:
         raise UserError(f"{config.model.name} has a head of its own, so it cannot be frozen.")
     if config.train.resize_schedule and model.flattens:

@@ -73,16 +73,12 @@ class Settings(NamedTuple):
         )
 
 
-def trainable(job: Job, params: dict[str, Any]) -> dict[str, Any]:
-    return {"head": params["head"]} if job.config.model.frozen else params
-
-
 def _state_around(job: Job, variables: Variables) -> TrainState:
     optimizer = make_optimizer(job.config.optimizer, 0.0, 0.0)
     return TrainState(
         step=jnp.zeros((), jnp.int32),
         variables=variables,
-        optimizer=optimizer.init(trainable(job, variables["params"])),
+        optimizer=optimizer.init(job.trainable(variables["params"])),
         average=jax.tree.map(jnp.copy, variables) if job.config.train.ema else None,
         metrics=Metrics.empty(),
         learning_rate=jnp.zeros(()),
@@ -103,4 +99,6 @@ def initial_state(job: Job) -> TrainState:
         return _state_around(job, traverse_util.unflatten_dict(merged))
 
     given = job.pretrained | {"pixels": pixel_statistics(job.spec)}
-    return job.devices.jit(initialize)(*job.devices.replicate((np.uint32(job.config.seed), given)))
+    return job.devices.jit(initialize, runs_once=True)(
+        *job.devices.replicate((np.uint32(job.config.seed), given))
+    )

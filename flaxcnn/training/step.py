@@ -13,7 +13,7 @@ from flaxcnn.metrics import Metrics
 from flaxcnn.models.classifier import Variables
 from flaxcnn.training.job import Job
 from flaxcnn.training.optimizer import make_optimizer, schedule
-from flaxcnn.training.state import Settings, TrainState, trainable
+from flaxcnn.training.state import Settings, TrainState
 
 Batch = tuple[jax.Array, jax.Array]
 
@@ -54,7 +54,7 @@ class Step:
         factor = schedule(config.optimizer, self.job.order.steps_per_epoch, config.train.epochs)
         rate = settings.learning_rate * factor(state.step)
         optimizer = make_optimizer(config.optimizer, rate, settings.weight_decay)
-        params = trainable(self.job, variables["params"])
+        params = self.job.trainable(variables["params"])
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, params)
         variables = _with_params(variables, optax.apply_updates(params, updates))
 
@@ -85,7 +85,7 @@ class Step:
     ) -> tuple[Variables, Any, Metrics]:
         """The mean gradient over `train.accumulate` passes, with BatchNorm statistics updated."""
         passes = self.job.config.train.accumulate
-        params = trainable(self.job, variables["params"])
+        params = self.job.trainable(variables["params"])
         gradient = jax.grad(self._loss, has_aux=True)
         if passes == 1:
             gradients, (changed, metrics) = gradient(params, variables, settings, batch, key)
@@ -131,4 +131,5 @@ class Step:
 
 
 def _with_params(variables: Variables, params: dict[str, Any]) -> Variables:
-    return variables | {"params": variables["params"] | params}
+    merged = {part: layers | params.get(part, {}) for part, layers in variables["params"].items()}
+    return variables | {"params": merged}
