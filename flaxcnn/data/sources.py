@@ -112,9 +112,11 @@ def _list(source: str, known_classes: Collection[str] = ()) -> Listing:
         return cifar.list_cifar(cifar.download(source))
     if source.startswith("tfds:"):
         return tfds.list_tfds(source.removeprefix("tfds:"))
+    if not source:
+        raise UserError("This config needs your images. Add --config.data.source=FOLDER.")
     path = Path(source).expanduser()
-    if not source or not path.exists():
-        siblings = [str(sibling) for sibling in sorted(path.parent.glob("*"))] if source else []
+    if not path.exists():
+        siblings = [str(sibling) for sibling in sorted(path.parent.glob("*"))]
         near = difflib.get_close_matches(path.name, ["digits", *cifar.LAYOUTS], n=1)
         near = near or difflib.get_close_matches(str(path), siblings, n=1, cutoff=0.9)
         hint = f"Did you mean {near[0]!r}?" if near else _SOURCES

@@ -33,6 +33,12 @@ class Costs:
         return sum(layer.parameters for layer in self.layers)
 
     @property
+    def depth(self) -> int:
+        """Convolutions and dense layers, not counting those on shortcuts and in gates."""
+        aside = ("downsample.0", "squeeze", "excite")
+        return sum(bool(layer.macs) and not layer.name.endswith(aside) for layer in self.layers)
+
+    @property
     def macs(self) -> int:
         """Of convolutions and matrix products, for one image."""
         return sum(layer.macs for layer in self.layers)

@@ -13,6 +13,7 @@ from flaxcnn.models.mobilenet import MobileNetV2
 from flaxcnn.models.plain import PlainNet
 from flaxcnn.models.resnet import ResNet
 from flaxcnn.models.spec import ModelSpec
+from flaxcnn.models.swift import Swift
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ BUILT_IN = {
     "hybrid": Architecture(
         partial(ResNet, depths=(2, 2, 6, 2), widths=(64, 128, 256, 576), squeeze=4)
     ),
+    "swift": Architecture(Swift),
     "mobilenet_v2": Architecture(MobileNetV2, imagenet="timm/mobilenetv2_100.ra_in1k"),
 }
 

@@ -39,7 +39,9 @@ class Devices:
         devices_are_cores = settings.start()
         available = jax.devices() if batch_size else jax.local_devices()
         count = runtime.devices or len(available)
-        if count > len(available) or (jax.process_count() > 1 and count < len(available)):
+        if count > len(available) or (
+            batch_size and jax.process_count() > 1 and count < len(available)
+        ):
             raise UserError(f"runtime.devices is {count}, but JAX sees {len(available)}.")
         if batch_size:
             if devices_are_cores and available[0].platform == "cpu" and not runtime.devices:

@@ -1,8 +1,6 @@
 """Process-wide settings. They are applied when work starts, never on import."""
 
-import ctypes
 import functools
-import mmap
 import os
 import platform
 import shutil
@@ -10,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
 from flaxcnn import files
 from flaxcnn.config import RuntimeConfig
+from flaxcnn.runtime.memory import keep_freed_memory
 
 # Each CPU device repeats the optimizer's work and holds its own weights. Past this many, the
 # remaining cores serve better as XLA's threads within an operation.
@@ -50,23 +48,6 @@ def core_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's buffers to the kernel and faulting them in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-    for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-        libc.mallopt(parameter, value)
-    # Grow the heap by untouched pages, which cost nothing, to ask for huge pages behind it.
-    size = ctypes.c_size_t(psutil.virtual_memory().total // 2)
-    libc.malloc.restype = ctypes.c_void_p
-    if address := libc.malloc(size):
-        first_page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
-        libc.madvise(first_page, size, mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(address))
 
 
 # For programs that run once, and so take longer to optimise than to run.

@@ -9,6 +9,7 @@ import filelock
 
 from flaxcnn import files
 from flaxcnn.config import Config, recipe_differences, validate
+from flaxcnn.data.dataset import Dataset
 from flaxcnn.errors import UserError
 from flaxcnn.runs import Run
 
@@ -56,9 +57,11 @@ def locked(run: Run) -> Iterator[None]:
         lock.release()
 
 
-def begin(run: Run, config: Config, record: dict[str, Any]) -> None:
+def begin(run: Run, config: Config, record: dict[str, Any], dataset: Dataset) -> None:
     run.write_json("run", record)
     run.write_json("config", dataclasses.asdict(config))
+    if dataset.train.names:
+        run.write_json("split", {"train": dataset.train.names, "held_out": dataset.test.names})
 
 
 def _has_work(run: Run) -> bool:

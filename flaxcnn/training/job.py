@@ -124,6 +124,7 @@ class Job:
                 "parameters": self.costs.parameters,
                 "trainable_parameters": trained,
                 "macs": self.costs.macs,
+                "depth": self.costs.depth,
             },
             "environment": {
                 "device": self.devices.describe(),

@@ -56,7 +56,7 @@ def train(
                 results.complete_report(run)
             return run.summary() or {}
         if cluster.is_leader():
-            claim.begin(run, config, record)
+            claim.begin(run, config, record, job.dataset)
             screen.show_start(record, run.config(), str(run.path))
             _warn_of_slow_devices(job)
         with explaining_out_of_memory(), Interrupts(job, started) as interrupts:

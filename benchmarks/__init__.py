@@ -1,0 +1,1 @@
+"""Timings of flaxcnn beside PyTorch and stock Flax."""

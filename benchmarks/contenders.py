@@ -1,0 +1,109 @@
+"""Each contender prepares a piece of work that takes a batch through a model, and waits for it."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+CLASSES = 100
+# Returns the number of images that it handled.
+Work = Callable[[], int]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    size: tuple[int, int]
+    batch_size: int
+    channels: int = 3
+    precision: str = "bfloat16"
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        """MODEL:SIZE:BATCH[:PRECISION], where SIZE is 32, 97x131 or 28x28x1."""
+        model, shape, batch_size, *precision = text.split(":")
+        sides = [int(side) for side in shape.split("x")]
+        height, width, channels = [*(sides * 2 if len(sides) == 1 else sides), 3][:3]
+        return cls(model, (height, width), int(batch_size), channels, *precision)
+
+    def random_images(self, count: int) -> np.ndarray:
+        return np.random.default_rng(0).integers(
+            0, 256, (count, *self.size, self.channels), np.uint8
+        )
+
+
+def flaxcnn_work(case: Case, task: str, overrides: dict[str, Any]) -> Work:
+    """The product's own step. On small images it includes the study's augmentation."""
+    from flaxcnn.config import default_config, validate
+    from flaxcnn.config_files import override
+    from flaxcnn.studies.workloads import Workloads
+    from flaxcnn.training.job import Job
+
+    count = max(CLASSES, case.batch_size * (32 if max(case.size) <= 64 else 8))
+    images, labels = case.random_images(count), np.arange(count) % CLASSES
+    options = {
+        "model.name": case.model,
+        "precision": case.precision,
+        "train.batch_size": case.batch_size,
+        "optimizer.learning_rate": 1e-3,
+        "runtime.devices": 1 if _jax_has_gpu() else None,
+    }
+    if max(case.size) > 64:
+        options |= {"augment.crop_padding": 0, "augment.color_jitter": 0, "augment.rotation": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        options["data.source"] = source = Path(folder) / "random.npz"
+        np.savez(source, x_train=images, y_train=labels, x_test=images[:8], y_test=labels[:8])
+        job = Job.prepare(validate(override(default_config(), options | overrides)))
+    return getattr(Workloads(job), task)()
+
+
+def _jax_has_gpu() -> bool:
+    import jax
+
+    from flaxcnn.runtime import settings
+
+    settings.start()
+    return jax.default_backend() == "gpu"
+
+
+def torch_work(case: Case, task: str, compiled: bool) -> Work:
+    """PyTorch at its best, on a batch that is already normalised and on the device."""
+    from flaxcnn.runtime.memory import keep_freed_memory
+
+    keep_freed_memory()
+    import torch
+    import torch._inductor.config
+
+    from benchmarks import torch_models
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True
+    torch._inductor.config.freezing = task != "training"
+    model = torch_models.build(case.model, case.size, case.channels, CLASSES)
+    model = model.to(device, memory_format=torch.channels_last).train(task == "training")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4, fused=True)
+    if compiled:
+        model = torch.compile(model, mode="reduce-overhead" if device == "cuda" else None)
+    count = 1 if task == "latency" else case.batch_size
+    images = torch.from_numpy(case.random_images(count)).to(device).permute(0, 3, 1, 2) / 64 - 2
+    labels = torch.arange(count, device=device) % CLASSES
+    # A GPU needs work queued up to be kept busy.
+    repeats = 32 if device == "cuda" and task != "latency" else 1
+
+    def work() -> int:
+        for _ in range(repeats):
+            autocast = torch.autocast(device, torch.bfloat16, enabled=case.precision == "bfloat16")
+            with autocast, torch.set_grad_enabled(task == "training"):
+                logits = model(images)
+            if task == "training":
+                torch.nn.functional.cross_entropy(logits.float(), labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return repeats * count
+
+    return work

@@ -1,0 +1,51 @@
+"""The same models in PyTorch, from timm where it has them. The tests use them as references."""
+
+import timm
+from torch import nn
+
+VGG16 = ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3)
+
+
+def build(name: str, size: tuple[int, int], channels: int, classes: int) -> nn.Module:
+    if name == "mobilenet_v2":
+        return timm.create_model("mobilenetv2_100", in_chans=channels, num_classes=classes)
+    if name == "vgg":
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)
+        return nn.Sequential(*_stages(VGG16, channels, batch_norm=True), *head)
+    if name in ("baseline", "small_cnn"):
+        stages, units, dropout = (
+            (((64,), (128,), (256,)), 512, 0.0)
+            if name == "baseline"
+            else (((32, 64), (64,), (128,)), 128, 0.25)
+        )
+        flat = stages[-1][-1] * (size[0] // 8) * (size[1] // 8)
+        head = nn.Linear(flat, units), nn.ReLU(), nn.Dropout(0.5), nn.Linear(units, classes)
+        return nn.Sequential(*_stages(stages, channels, dropout=dropout), nn.Flatten(), *head)
+    return _resnet(name, size, channels, classes)
+
+
+def _resnet(name: str, size: tuple[int, int], channels: int, classes: int) -> nn.Module:
+    options = {"in_chans": channels, "num_classes": classes, "zero_init_last": False}
+    if name == "hybrid":
+        squeeze = {"attn_layer": lambda width: timm.layers.SEModule(width, rd_ratio=0.25)}
+        options |= {"layers": (2, 2, 6, 2), "channels": (64, 128, 256, 576), "block_args": squeeze}
+        model = timm.models.ResNet(timm.models.resnet.BasicBlock, **options)
+    else:
+        model = timm.create_model(name, **options)
+    if min(size) <= 64:
+        model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    return model
+
+
+def _stages(
+    stages: tuple[tuple[int, ...], ...], inputs: int, batch_norm: bool = False, dropout: float = 0.0
+) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for widths in stages:
+        for width in widths:
+            layers.append(nn.Conv2d(inputs, width, 3, padding=1, bias=not batch_norm))
+            layers += [nn.BatchNorm2d(width)] * batch_norm + [nn.ReLU(inplace=True)]
+            inputs = width
+        layers += [nn.MaxPool2d(2)] + [nn.Dropout(dropout)] * bool(dropout)
+    return layers

@@ -1,0 +1,54 @@
+"""Time flaxcnn beside PyTorch and stock Flax, on this machine's GPU or CPU.
+
+python -m benchmarks.versus resnet18:32:128 mobilenet_v2:224:32
+"""
+
+import argparse
+import importlib.metadata
+import json
+from functools import partial
+from typing import Any
+
+from benchmarks.contenders import Case, flaxcnn_work, torch_work
+from benchmarks.race import race
+
+STUDY = [
+    f"{model}:32:128" for model in ("baseline", "vgg", "resnet18", "resnet34", "resnet50", "hybrid")
+]
+PHOTOS = [f"{model}:224:32" for model in ("small_cnn", "resnet18", "resnet50", "mobilenet_v2")]
+PEERS = ("torch_eager", "torch_compiled", "stock_flax")
+
+
+def versus(case: str, task: str, peers: list[str], rounds: int, seconds: float) -> dict[str, Any]:
+    work = Case.parse(case), task
+    contenders = {
+        "flaxcnn": partial(flaxcnn_work, *work, {}),
+        "torch_eager": partial(torch_work, *work, compiled=False),
+        "torch_compiled": partial(torch_work, *work, compiled=True),
+        "stock_flax": partial(flaxcnn_work, *work, {"runtime.lowering": "plain"}),
+    }
+    results = race({name: contenders[name] for name in ("flaxcnn", *peers)}, rounds, seconds)
+    rates = {name: result.get("images_per_second", 0) for name, result in results.items()}
+    best = max((rate for name, rate in rates.items() if name.startswith("torch")), default=0)
+    versions = {package: importlib.metadata.version(package) for package in ("jax", "torch")}
+    ratio = rates["flaxcnn"] / best if best else None
+    return {"case": case, "task": task, "ratio_to_torch": ratio, **results, "versions": versions}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=STUDY + PHOTOS, help=Case.parse.__doc__)
+    tasks = ("training", "inference", "latency")
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks[:2])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.5, help="per contender and round")
+    options = parser.parse_args()
+    for case in options.cases:
+        for task in options.tasks:
+            result = versus(case, task, options.peers, options.rounds, options.seconds)
+            print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

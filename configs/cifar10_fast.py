@@ -1,0 +1,14 @@
+"""The recipe of cifar100_fast, unchanged, on CIFAR-10.
+
+flaxcnn train --config cifar10_fast
+"""
+
+from ml_collections import ConfigDict
+
+from flaxcnn import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("cifar100_fast")
+    config.data.source = "cifar10"
+    return config

@@ -1,0 +1,25 @@
+"""A small network for the least time to a good model: wide, shallow, and quick to shrink."""
+
+import flax.linen as nn
+import jax
+
+from flaxcnn.models.layers import Layers
+from flaxcnn.models.spec import ModelSpec
+
+WIDTHS = (64, 192, 384)
+
+
+class Swift(nn.Module):
+    spec: ModelSpec
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        for stage, width in enumerate(map(self.spec.channels, WIDTHS), 1):
+            # Pooling before BatchNorm leaves it a quarter of the work.
+            x = layers.max_pool(layers.conv(x, width, 3, f"stage{stage}.conv0"))
+            x = layers.norm(x, f"stage{stage}.bn0", "relu")
+            for index in range(1, self.spec.repeats(1) + 1):
+                y = layers.conv(x, width, 3, f"stage{stage}.conv{index}")
+                y = layers.norm(y, f"stage{stage}.bn{index}", "relu")
+                x = x + y if self.spec.options.skips else y
+        return x

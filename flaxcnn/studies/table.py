@@ -1,0 +1,160 @@
+"""A study's results, as a table in four formats and as figures."""
+
+import csv
+import io
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from flaxcnn import files
+from flaxcnn.config import Config
+from flaxcnn.reports.csv_text import safe_cell
+from flaxcnn.reports.terminal import print_line, print_table
+from flaxcnn.studies import plots
+from flaxcnn.studies.study import Row, Study
+
+
+class Measure(NamedTuple):
+    title: str
+    scale: float = 100
+    decimals: int = 1
+
+
+MEASURES = {
+    "top1": Measure("Top-1 %"),
+    "top5": Measure("Top-5 %"),
+    "macro_f1": Measure("Macro-F1", 1, 3),
+    "clean_train_top1": Measure("Train top-1 %"),
+    "gap": Measure("Gap, points"),
+    "change": Measure("Against first row, points"),
+    "depth": Measure("Layers", 1, 0),
+    "parameters": Measure("M parameters", 1e-6, 2),
+    "macs": Measure("GMAC", 1e-9, 3),
+    "latency_ms": Measure("Latency, ms", 1, 2),
+    "inference_images_per_second": Measure("Inference images/s", 1, 0),
+    "wall_seconds": Measure("Seconds", 1, 0),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    # Each seed's config, and its outcome if it has ended.
+    trials: list[tuple[Config, dict[str, Any] | None]]
+
+    @property
+    def outcomes(self) -> list[dict[str, Any]]:
+        return [outcome for _, outcome in self.trials if outcome and "diverged_at" not in outcome]
+
+    @property
+    def diverged(self) -> int:
+        return sum("diverged_at" in (outcome or ()) for _, outcome in self.trials)
+
+    def values(self, measure: str, first: "Result") -> list[float]:
+        if measure == "gap":
+            return [o["clean_train_top1"] - o["top1"] for o in self.outcomes]
+        if measure == "change":
+            baseline = first.values("top1", first)
+            return [o["top1"] - statistics.mean(baseline) for o in self.outcomes if baseline]
+        if measure == "depth":
+            return [outcome["record"]["model"]["depth"] for outcome in self.outcomes]
+        return [outcome[measure] for outcome in self.outcomes]
+
+    def schedule(self, trains: bool) -> str:
+        """What was really run, which overrides may have made less than the study's own."""
+        if not self.outcomes:
+            return "-"
+        record = self.outcomes[0]["record"]
+        data = record["data"]
+        if not trains:
+            return f"{len(data['classes'])} classes, {record['environment']['device']}"
+        return (
+            f"{self.trials[0][0].train.epochs} epochs on {sum(data['train_counts']):,} of "
+            f"{Path(data['source']).name}; {data['held_out']} ({sum(data['test_counts']):,})"
+        )
+
+
+def write(study: Study, results: Sequence[Result], folder: Path) -> None:
+    # Differences are from the study's own first row, even if that one was not selected.
+    first = results[0] if results[0].row is study.rows[0] else Result(study.rows[0], [])
+    records = [_record(study, result, first) for result in results]
+    header, rows = _readable(study, records)
+    notes = _notes(study, results, first)
+
+    print_line(study.title, "bold")
+    print_table(header, rows)
+    for note in notes:
+        print_line(note)
+    escaped = [[cell.replace("|", r"\|") for cell in row] for row in rows]
+    markdown = tabulate(escaped, header, "github", disable_numparse=True)
+    files.write_text(
+        folder / "table.md", "\n\n".join([f"# {study.title}", markdown, *notes]) + "\n"
+    )
+    files.write_text(
+        folder / "table.tex", tabulate(rows, header, "latex_booktabs", disable_numparse=True) + "\n"
+    )
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(
+        {k: safe_cell(v) if isinstance(v, str) else v for k, v in r.items()} for r in records
+    )
+    files.write_text(folder / "table.csv", text.getvalue())
+    if study.kind != "measure":
+        plots.write(
+            folder, {result.row.name: result.outcomes for result in results if result.outcomes}
+        )
+    print_line(f"Tables and figures are in {folder}")
+
+
+def _record(study: Study, result: Result, first: Result) -> dict[str, Any]:
+    """A row as unrounded numbers. The spread is the sample standard deviation over seeds."""
+    record: dict[str, Any] = {"row": result.row.name}
+    for measure in study.measures:
+        values = result.values(measure, first)
+        record[measure] = statistics.mean(values) if values else None
+        record[f"{measure}_spread"] = statistics.stdev(values) if len(values) > 1 else None
+        record[f"{measure}_claimed"] = result.row.claimed.get(measure)
+    counts = {
+        "seeds": len(result.outcomes),
+        "planned": len(result.trials),
+        "diverged": result.diverged,
+    }
+    return record | counts | {"schedule": result.schedule(study.kind != "measure")}
+
+
+def _readable(study: Study, records: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    columns = {"Row": [record["row"] for record in records]}
+    for name in study.measures:
+        title, scale, decimals = MEASURES[name]
+
+        def text(value: float | None, scale: float = scale, decimals: int = decimals) -> str:
+            return "-" if value is None else f"{value * scale:,.{decimals}f}"
+
+        columns[title] = [
+            text(r[name]) + (f" ± {text(r[f'{name}_spread'])}" if r[f"{name}_spread"] else "")
+            for r in records
+        ]
+        if any(record[f"{name}_claimed"] is not None for record in records):
+            columns[f"{title}, claimed"] = [text(record[f"{name}_claimed"]) for record in records]
+    columns["Seeds"] = [
+        f"{r['seeds']} of {r['planned']}" + (f", {r['diverged']} diverged" if r["diverged"] else "")
+        for r in records
+    ]
+    columns["Schedule"] = [record["schedule"] for record in records]
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+
+
+def _notes(study: Study, results: Sequence[Result], first: Result) -> list[str]:
+    notes = [f"Claimed: {study.claim}"] if study.claim else []
+    # A row that diverged on any seed cannot win on the seeds that it survived.
+    candidates = [result for result in results if result.outcomes and not result.diverged]
+    if study.kind == "select" and candidates:
+        best = max(candidates, key=lambda result: statistics.mean(result.values("top1", first)))
+        so_far = "" if all(o for result in results for _, o in result.trials) else " so far"
+        notes.append(f"Best on the validation split{so_far}: {best.row.name}")
+    return notes

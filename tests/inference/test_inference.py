@@ -1,0 +1,198 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import flaxcnn
+from flaxcnn.inference.gradcam import grad_cam
+from flaxcnn.models import registry, storage
+from flaxcnn.models.classifier import Classifier
+from flaxcnn.runs import Run
+from flaxcnn.training.state import initial_state
+from tests import helpers
+from tests.helpers import cli
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return helpers.write_digit_photos(tmp_path / "photos", per_class=4, names="012")
+
+
+def test_evaluate_reproduces_the_runs_figures(finished_run, capsys):
+    status, out, _ = cli(capsys, "evaluate", finished_run, "--json", "--flip-tta")
+    scores, summary = json.loads(out), helpers.summary(finished_run)
+    assert status == 0
+    assert scores.pop("flip_tta")["top1"] < scores["top1"]  # Mirrored digits mislead.
+    assert scores == {key: summary[key] for key in scores}
+
+
+def test_evaluate_matches_classes_by_name(finished_run, photos, capsys):
+    shutil.rmtree(photos / "0")
+    scores = json.loads(cli(capsys, "evaluate", finished_run, "--data", photos, "--json")[1])
+    predictions = flaxcnn.load(finished_run).predict(photos)
+    assert scores["examples"] == 8
+    assert scores["top1"] == np.mean([p.label == p.path.split("/")[-2] for p in predictions]) > 0.5
+
+
+def test_a_copied_model_predicts_the_same_on_every_kind_of_input(finished_run, photos, tmp_path):
+    predictor = flaxcnn.load(shutil.copytree(finished_run / "model", tmp_path / "copy"))
+    paths = sorted(photos.glob("1/*.png"))
+    expected = [prediction.top for prediction in flaxcnn.load(finished_run).predict(paths)]
+    arrays = [np.asarray(Image.open(path)) for path in paths]
+    forms = (
+        photos / "1",
+        str(photos / "1/*.png"),
+        [*map(Image.open, paths)],
+        arrays,
+        np.stack(arrays),
+    )
+    for images in forms:
+        assert [prediction.top for prediction in predictor.predict(images)] == expected
+    assert predictor.predict(arrays[0])[0].top == expected[0]
+    assert len(predictor.predict(np.stack(arrays * 70), top_k=1)) == 280
+    assert predictor.forward.program._cache_size() == 1
+
+
+def test_one_bad_file_is_named_and_names_stay_text(run_copy, photos, capsys, monkeypatch):
+    description = json.loads((run_copy / "model/model.json").read_text())
+    description["classes"] = [f"=SUM({digit})" for digit in range(10)]
+    (run_copy / "model/model.json").write_text(json.dumps(description))
+    monkeypatch.chdir(photos)
+    shutil.copy("0/0.png", "@cmd, é.png")
+    (photos / "1/0.png").write_bytes(b"broken")
+    inputs = "@cmd, é.png", "1", "absent.png"
+    status, _, err = cli(capsys, "predict", run_copy, *inputs, "--top-k=2", "--output=out.csv")
+    assert status == 1
+    assert "1/0.png" in err
+    assert "absent.png" in err
+    with (photos / "out.csv").open(encoding="utf-8", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["path", "label", "probability", "label_2", "probability_2"]
+    assert [row[0] for row in rows] == ["'@cmd, é.png", "1/1.png", "1/2.png", "1/3.png"]
+    assert all(row[1].startswith("'=SUM") and float(row[2]) >= float(row[4]) for row in rows)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "model.json"])
+def test_a_damaged_model_is_named(run_copy, file):
+    path = run_copy / "model" / file
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(flaxcnn.UserError, match=file):
+        flaxcnn.load(run_copy)
+
+
+def test_grad_cam_of_a_linear_head_is_the_class_activation_map():
+    job = helpers.job({"model.name": "vgg", "model.head_units": 0})
+    head = initial_state(job).head_on_host()
+    kernel, bias = (head["params"]["head"]["output"][name] for name in ("kernel", "bias"))
+    maps = np.random.default_rng(0).random((2, 3, 4, len(kernel)), np.float32)
+    winners = (maps.mean(axis=(1, 2)) @ kernel + bias).argmax(axis=1)
+    expected = np.maximum(np.einsum("nhwc,cn->nhw", maps, kernel[:, winners]), 0)
+    expected /= expected.max(axis=(1, 2), keepdims=True)
+    np.testing.assert_allclose(grad_cam(job.model, head, maps), expected, atol=1e-4)
+
+
+def test_a_run_has_its_pictures_and_events(finished_run):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    run = Run(finished_run)
+    samples = run.arrays("samples")
+    assert (samples["mistake_labels"] != samples["mistake_predicted"]).all()
+    assert (np.diff(samples["mistake_confidence"]) <= 0).all()
+    assert len(samples["cam_maps"]) == 8
+    assert "Grad-CAM" in run.report.read_text()
+    (events,) = (finished_run / "tensorboard").iterdir()
+    logged = [
+        e.step
+        for e in LegacyEventFileLoader(str(events)).Load()
+        for v in e.summary.value
+        if v.tag == "test/top1"
+    ]
+    assert logged == [row["step"] for row in run.history()]
+
+
+def test_profile(tmp_path):
+    helpers.train(tmp_path, {"runtime.profile": True})
+    assert any((tmp_path / "profile").rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("jax2onnx")
+    # The deepest ResNets differ from ResNet-50 only in repeating its block.
+    size = {"data.image_size": (72, 66) if "resnet" in name else (16, 20), "model.depth": 0.1}
+    job = helpers.job(
+        size | {"model.name": name, "model.batch_norm": None, "data.train_examples": 20}
+    )
+    random = np.random.default_rng(0)
+    variables = jax.tree.map(
+        lambda x: (
+            random.uniform(0.5, 1.5, x.shape)
+            if x.ndim == 1
+            else random.normal(0, (x.shape[-1] / x.size) ** 0.5, x.shape)
+        ),
+        job.costs.shapes,
+    )
+    saved = storage.SavedModel(job.spec, jax.tree.map(np.float32, variables), "float32")
+    storage.save_model(tmp_path, saved)
+    assert cli(capsys, "export", tmp_path, "--output", tmp_path / "model.onnx")[0] == 0
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("0123456789")
+    images = job.dataset.test.images[np.arange(3)].astype(np.float32)
+    expected = jax.jit(Classifier(job.spec).apply)(storage.load_model(tmp_path).variables, images)
+    for count in (1, 3):
+        np.testing.assert_allclose(
+            session.run(None, {"images": images[:count]})[0], expected[:count], atol=1e-3
+        )
+
+
+OWN_MODEL = """
+import flax.linen as nn
+import flaxcnn
+
+class Own(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.relu(nn.BatchNorm(not train, momentum=0.5)(nn.Conv(8, (3, 3))(x)))
+        return nn.Dense(self.num_classes)(nn.Dropout(0.1, deterministic=not train)(x.reshape(len(x), -1)))
+
+def get_config():
+    flaxcnn.register_model("own", Own)
+    config = flaxcnn.load_config("digits")
+    config.model.name = "own"
+    config.train.epochs = 3
+    return config
+"""
+
+
+def test_a_users_module_trains_and_predicts_without_its_code(tmp_path, photos, capsys):
+    (tmp_path / "own.py").write_text(OWN_MODEL)
+    status, out, _ = cli(
+        capsys, "train", "--config", tmp_path / "own.py", "--workdir", tmp_path / "run", "--json"
+    )
+    summary = json.loads(out)
+    assert status == 0
+    assert (summary["parameters"], summary["macs"]) == (80 + 16 + 5130, 64 * 72 + 5120)
+    assert summary["top1"] > 0.6
+    expected = flaxcnn.load(tmp_path / "run").predict(photos / "2/0.png")[0]
+    command = [
+        sys.executable,
+        "-m",
+        "flaxcnn.main",
+        "predict",
+        tmp_path / "run/model",
+        photos / "2/0.png",
+    ]
+    _, label, probability = subprocess.check_output(command, text=True).split("\t")
+    assert (label, float(probability)) == (
+        expected.label,
+        pytest.approx(expected.probability, abs=0.02),
+    )

@@ -1,0 +1,90 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from flaxcnn.config import ModelConfig
+from flaxcnn.data.dataset import Framing
+from flaxcnn.models import costs, registry
+from flaxcnn.models.classifier import Classifier
+from flaxcnn.models.layers import Dropout
+from flaxcnn.models.spec import ModelSpec
+
+
+def spec(name, classes=10, side=32, **options):
+    options = registry.with_defaults(ModelConfig(name, **options))
+    names = tuple(map(str, range(classes)))
+    return ModelSpec(options, names, Framing((side, side)), (0.5,) * 3, (0.25,) * 3, side <= 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "side", "parameters", "gmac"),
+    [
+        ("baseline", 10, 32, 2_473_610, 0.042),
+        ("vgg", 10, 32, 14_724_042, 0.313),
+        ("resnet18", 10, 32, 11_173_962, 0.555),
+        ("resnet34", 10, 32, 21_282_122, 1.159),
+        ("resnet50", 10, 32, 23_520_842, 1.298),
+        ("hybrid", 100, 32, 18_546_468, 0.891),
+        ("small_cnn", 24, 224, 12_978_456, 1.675),
+        # torchvision's published figures.
+        ("resnet101", 1000, 224, 44_549_160, 7.801),
+        ("resnet152", 1000, 224, 60_192_808, 11.514),
+        ("mobilenet_v2", 1000, 224, 3_504_872, 0.301),
+    ],
+)
+def test_published_sizes(name, classes, side, parameters, gmac):
+    measured = costs.measure(spec(name, classes, side))
+    assert measured.parameters == parameters
+    assert measured.macs / 1e9 == pytest.approx(gmac, abs=6e-4)
+
+
+@pytest.mark.parametrize("name", ["baseline", "vgg", "hybrid", "small_cnn"])
+def test_sizes_equal_those_of_the_pytorch_model_in_the_benchmarks(name):
+    torch = pytest.importorskip("torch")
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from benchmarks.torch_models import build
+
+    theirs = build(name, (32, 32), 3, 10).eval()
+    with FlopCounterMode(display=False) as counter:
+        theirs(torch.zeros(1, 3, 32, 32))
+    measured = costs.measure(spec(name))
+    assert measured.parameters == sum(weight.numel() for weight in theirs.parameters())
+    assert measured.macs == counter.get_total_flops() // 2
+
+
+def test_switches_change_the_layers():
+    def layers(**options):
+        return {layer.name: layer for layer in costs.measure(spec("resnet18", **options)).layers}
+
+    assert not any("downsample" in name for name in layers(skips=False))
+    assert not any("bn" in name for name in layers(batch_norm=False))
+    assert "backbone/layer4.1/conv1" not in layers(depth=0.5)
+    assert layers(width=0.5)["backbone/layer4.1/conv2"].output == (4, 4, 256)
+
+
+def test_skips_and_stochastic_depth_change_the_output():
+    plain = spec("resnet18", side=8, width=0.125, depth=0.5)
+    images = np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3))
+    variables = jax.jit(Classifier(plain).initialize)(jax.random.key(0))
+
+    def logits(train, **options):
+        model = Classifier(
+            dataclasses.replace(plain, options=dataclasses.replace(plain.options, **options))
+        )
+        rngs = {"dropout": jax.random.key(1)}
+        return jax.jit(lambda: model.apply(variables, images, train, rngs=rngs, mutable=True)[0])()
+
+    assert not np.allclose(logits(False), logits(False, skips=False))
+    assert not np.allclose(logits(True), logits(True, stochastic_depth=0.9))
+    np.testing.assert_array_equal(logits(False), logits(False, stochastic_depth=0.9))
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3, 0.7])
+def test_dropout_drops_its_share_and_keeps_the_mean(rate):
+    ones = np.ones((400, 101), np.float32)
+    dropped = Dropout().apply({}, ones, rate, ones.shape, rngs={"dropout": jax.random.key(0)})
+    assert np.mean(dropped == 0) == pytest.approx(rate, abs=0.01)
+    assert dropped.mean() == pytest.approx(1, abs=0.02)

@@ -1,0 +1,100 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from flaxcnn import UserError
+from flaxcnn.config import ModelConfig, RuntimeConfig
+from flaxcnn.data.dataset import Framing
+from flaxcnn.inference.forward import Forward
+from flaxcnn.models import costs, registry
+from flaxcnn.models.classifier import pixel_statistics
+from flaxcnn.models.pretrained import load_pretrained
+from flaxcnn.models.spec import ModelSpec
+from flaxcnn.runtime.devices import Devices
+from tests import helpers
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "resnet18", "resnet34", "resnet50"])
+def test_logits_match_timm(name):
+    timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
+    from sklearn.datasets import load_sample_image
+
+    options = registry.with_defaults(ModelConfig(name, pretrained="imagenet"))
+    try:
+        start = load_pretrained(options)
+    except UserError as error:
+        pytest.skip(str(error))
+    photos = np.stack([load_sample_image(f"{n}.jpg")[:388:4, :524:4] for n in ("china", "flower")])
+    classes = tuple(map(str, range(1000)))
+    spec = ModelSpec(options, classes, Framing((97, 131)), start.mean, start.std, start.small_stem)
+    variables = start.fitted_to(costs.measure(spec).shapes, classes) | {
+        "pixels": pixel_statistics(spec)
+    }
+    ours = Forward(spec, Devices.choose("float32", RuntimeConfig()), 2).collect(
+        "logits", variables, photos
+    )
+
+    theirs = timm.create_model(f"hf-hub:{start.name}", pretrained=True).eval()
+    trained_on = theirs.pretrained_cfg
+    inputs = torch.tensor((photos / 255 - trained_on["mean"]) / trained_on["std"]).float()
+    np.testing.assert_allclose(ours, theirs(inputs.permute(0, 3, 1, 2)).detach(), atol=1e-3)
+    assert start.interpolation == trained_on["interpolation"]
+
+
+def test_a_local_file_brings_its_own_preprocessing_and_must_fit(tmp_path):
+    timm = pytest.importorskip("timm")
+    from safetensors.torch import save_file
+
+    theirs = timm.create_model("resnet18")
+    save_file(theirs.state_dict(), tmp_path / "weights.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3}}))
+    options = {"model.name": "resnet18", "model.pretrained": tmp_path / "weights.safetensors"}
+    job = helpers.job(options | {"model.width": 1})
+    assert job.spec.mean == (0.5,) * 3
+    assert job.spec.framing.channels == 3
+    ours = job.pretrained["params"]["backbone"]["layer2.0"]["downsample.0"]["kernel"]
+    np.testing.assert_array_equal(
+        ours[0, 0].T, theirs.layer2[0].downsample[0].weight.detach()[..., 0, 0]
+    )
+    with pytest.raises(UserError, match="do not fit this model"):
+        helpers.job(options)
+
+
+@pytest.mark.parametrize(
+    "frozen", [{"model.frozen": True}, {"model.frozen_layers": ("conv1", "bn1")}]
+)
+def test_frozen_layers_keep_their_weights_and_statistics(finished_run, tmp_path, frozen):
+    helpers.train(tmp_path, frozen | {"model.pretrained": finished_run, "train.epochs": 1})
+    before, after = helpers.weights(finished_run), helpers.weights(tmp_path)
+    kept = {name for name in before if np.array_equal(before[name], after[name])}
+    layers = ("/backbone/",) if "model.frozen" in frozen else ("/conv1.1/", "/bn1.1/")
+    assert kept == {name for name in before if any(layer in name for layer in layers)}
+
+
+def test_cached_features_give_the_same_head_as_running_the_backbone(tmp_path, monkeypatch):
+    small = {
+        "model.name": "vgg",
+        "model.depth": 0.3,
+        "train.epochs": 1,
+        "augment.crop_padding": 0,
+        "augment.color_jitter": 0,
+    }
+    helpers.train(tmp_path / "start", small)
+    frozen = small | {"model.pretrained": tmp_path / "start", "model.frozen": True}
+    assert helpers.job(frozen).caches_features
+    assert not helpers.job(frozen | {"augment.flip": True}).caches_features
+    helpers.train(tmp_path / "cached", frozen)
+    monkeypatch.setattr(helpers.Job, "caches_features", False)
+    helpers.train(tmp_path / "recomputed", frozen)
+    helpers.assert_same_run(tmp_path / "cached", tmp_path / "recomputed", tolerance=1e-4)
+
+
+def test_a_head_is_reused_only_for_the_same_classes(finished_run):
+    same = helpers.job({"model.pretrained": finished_run})
+    assert "head" in same.pretrained["params"]
+    start = load_pretrained(same.spec.options)
+    renamed = start.fitted_to(same.costs.shapes, tuple("abcdefghij"))
+    assert set(renamed["params"]) == {"backbone"}
+    assert jax.tree.leaves(renamed["batch_stats"])

@@ -1,0 +1,53 @@
+import types
+
+import jax
+import pytest
+
+from flaxcnn import UserError
+from flaxcnn.config import RuntimeConfig
+from flaxcnn.runtime import devices, settings
+from tests import helpers
+
+
+def test_gpu_options_are_opt_in_and_only_those_that_xla_knows(monkeypatch):
+    assert not settings.is_known("xla_no_such_option", True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert settings.compiler_options(RuntimeConfig(), 1) == {}
+    options = settings.compiler_options(RuntimeConfig(deterministic=True, cuda_graphs=True), 1)
+    assert options["xla_gpu_deterministic_ops"] is True
+    assert "FUSION" in options["xla_gpu_enable_command_buffer"]
+    monkeypatch.setattr(settings, "is_known", lambda *_: False)
+    assert settings.compiler_options(RuntimeConfig(deterministic=True, cuda_graphs=True), 1) == {}
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"), [("7.5", False), ("8.0", True), ("12.0", True)]
+)
+def test_bfloat16_by_card(capability, expected):
+    card = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    assert settings.has_bfloat16(card) is expected
+
+
+def test_cores_that_flaxcnn_chose_adapt_to_the_batch(monkeypatch):
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs a CPU backend")
+    monkeypatch.setattr(settings, "start", lambda: True)
+    counts = [devices.Devices.choose("auto", RuntimeConfig(), batch).count for batch in (7, 8)]
+    assert counts == [1, 2]
+
+
+def test_running_out_of_memory_says_what_to_change(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr("flaxcnn.training.trainer.Trainer.advance", exhausted)
+    with pytest.raises(UserError, match=r"train\.accumulate"):
+        helpers.train(tmp_path)
+
+
+def test_a_step_that_cannot_fit_on_a_cpu_is_refused(tmp_path):
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs a CPU backend")
+    huge = {"train.batch_size": 2**20, "data.image_size": 64, "data.train_examples": 10}
+    with pytest.raises(UserError, match=r"a step needs .* GiB"):
+        helpers.train(tmp_path, huge | {"model.name": "vgg", "model.depth": 0.1, "model.width": 1})

@@ -1,0 +1,127 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import flaxcnn
+from flaxcnn.config import validate
+from flaxcnn.config_files import SHIPPED, run_config_file
+from flaxcnn.models import costs
+from flaxcnn.runs import Run
+from flaxcnn.studies.table import MEASURES
+from flaxcnn.training.job import Job
+from tests import helpers
+from tests.helpers import cli
+from tests.models.test_models import spec
+
+STUDY = """
+from flaxcnn.studies.study import Row, Study
+
+def get_study():
+    common = {"train.score_training_set": True, "data.validation_fraction": 0.2}
+    rates = {"good": 0.1, "slow": 1e-5, "wild": 1e9}
+    rows = [Row(n, "digits", common | {"optimizer.learning_rate": r}, {"top1": 0.5}) for n, r in rates.items()]
+    return Study("Rates", rows, ("top1", "gap", "change"), seeds=2, kind="select")
+"""
+
+
+@pytest.fixture
+def sweep(tmp_path, capsys):
+    (tmp_path / "rates.py").write_text(STUDY)
+    options = "--config", tmp_path / "rates.py", "--workdir", tmp_path / "out"
+    return lambda *more: cli(capsys, "sweep", *options, *helpers.flags({"train.epochs": 1}), *more)
+
+
+def test_shards_make_one_table_and_divergence_is_recorded(sweep, tmp_path):
+    out = tmp_path / "out"
+    assert "so far" in sweep("--shard=0/2")[1]
+    status, shown, progress = sweep("--shard=1/2")
+    assert status == 0
+    assert "[3/3]" in progress
+    assert "Best on the validation split: good" in shown
+    with (out / "table.csv").open() as file:
+        good, slow, wild = csv.DictReader(file)
+    summaries = [helpers.summary(out / f"good/seed{seed}") for seed in (0, 1)]
+    scores = [summary["top1"] for summary in summaries]
+    assert float(good["top1"]) == pytest.approx(np.mean(scores))
+    assert float(good["top1_spread"]) == pytest.approx(np.std(scores, ddof=1))
+    assert float(good["gap"]) == pytest.approx(
+        np.mean([s["clean_train_top1"] - s["top1"] for s in summaries])
+    )
+    assert float(slow["change"]) == pytest.approx(float(slow["top1"]) - float(good["top1"]))
+    assert (good["top1_claimed"], wild["top1"], wild["diverged"]) == ("0.5", "", "2")
+    assert good["schedule"].startswith("1 epochs on")
+    assert (
+        len({Run(path).record()["data"]["test_fingerprint"] for path in out.glob("good/*/")}) == 1
+    )
+    assert "2 diverged" in (out / "table.md").read_text()
+    assert r"Top-1 \%" in (out / "table.tex").read_text()
+    assert len(list(out.glob("*.png"))) == 3
+    assert "epoch" not in sweep()[2]
+    assert "another recipe" in sweep("--config.train.epochs=2")[2]
+
+
+def test_a_dry_run_writes_nothing(sweep, tmp_path):
+    status, shown, _ = sweep("--dry-run", "--only=s*", "--seeds=3")
+    assert (status, shown.count("slow")) == (0, 3)
+    assert "3 runs, roughly" in shown
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.data.validation_fraction=None", "picks a winner"),
+        ("--shard=2/2", "--shard"),
+        ("--only=x", "No row"),
+    ],
+)
+def test_mistakes(sweep, argument, message):
+    assert message in sweep(argument)[2]
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("studies/*.py")), ids=lambda path: path.stem)
+def test_shipped_studies_are_valid(path):
+    study = run_config_file(path.stem, "get_study")
+    configs = {validate(flaxcnn.load_config(row.config, row.overrides)) for row in study.rows}
+    assert len(configs) == len(study.rows)
+    assert (
+        {key for row in study.rows for key in row.claimed} <= set(study.measures) <= set(MEASURES)
+    )
+
+
+def test_deep_and_wide_have_one_budget():
+    for row in run_config_file("depth", "get_study").rows[-2:]:
+        options = {key.removeprefix("model."): value for key, value in row.overrides.items()}
+        assert costs.measure(spec("resnet18", **options)).parameters == pytest.approx(
+            21.3e6, rel=0.03
+        )
+    assert costs.measure(spec("resnet50")).depth == 50
+
+
+def test_imagenet100_selects_its_classes_and_streams(tmp_path):
+    classes = flaxcnn.load_config("imagenet100_resnet18").data.classes
+    random = np.random.default_rng(0)
+    for name in [*classes, "n00000000"]:
+        for file in (f"train/{name}/a.JPEG", f"train/{name}/b.JPEG", f"val/{name}/c.JPEG"):
+            (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(random.integers(0, 256, (9, 12, 3), np.uint8)).save(tmp_path / file)
+    overrides = {"data.source": tmp_path, "data.cache_gb": 0}
+    job = Job.prepare(validate(flaxcnn.load_config("imagenet100_resnet18", overrides)))
+    assert list(job.spec.classes) == classes
+    assert (job.dataset.train.images.shape, len(job.dataset.test)) == ((200, 256, 256, 3), 100)
+    assert job.spec.framing.size == (224, 224)
+
+
+def test_benchmark(capsys):
+    options = *helpers.flags(), "--json", "--seconds=0.01"
+    result = json.loads(cli(capsys, "benchmark", "--config", "digits", *options)[1])
+    assert result["images_per_second"] == pytest.approx(
+        result["devices"] * result["images_per_second_per_device"]
+    )
+    assert [row["devices"] for row in result["scaling"]] == [1, 2]
+    assert result["collectives"]["all-reduce"]["bytes"] >= 4 * result["parameters"] * 0.9
+    assert 0 <= result["input_wait_share"] < 1
+    assert min(result[key] for key in ("utilization", "peak_memory_bytes", "latency_ms")) > 0

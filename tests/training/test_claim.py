@@ -1,0 +1,59 @@
+"""A run folder is never overwritten by accident."""
+
+import json
+import shutil
+
+import pytest
+
+from flaxcnn import UserError
+from tests import helpers
+
+
+def snapshot(folder):
+    files = (p for p in folder.rglob("*") if p.is_file() and p.name != ".lock")
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def test_a_finished_run_only_gives_its_result(run_copy):
+    before = snapshot(run_copy)
+    harmless = {"train.time_limit": 50, "runtime.tensorboard": False, "data.workers": 1}
+    assert helpers.train(run_copy, harmless) == helpers.summary(run_copy)
+    assert snapshot(run_copy) == before
+
+
+def test_a_changed_recipe_is_refused_with_its_differences(run_copy):
+    before = snapshot(run_copy)
+    with pytest.raises(
+        UserError, match=r"seed was 0 and is now 1; train\.epochs was 3 and is now 4"
+    ):
+        helpers.train(run_copy, {"train.epochs": 4, "seed": 1})
+    assert snapshot(run_copy) == before
+
+
+def test_data_may_move_but_not_change(tmp_path):
+    photos = helpers.write_digit_photos(tmp_path / "photos")
+    run, short = tmp_path / "run", {"train.time_limit": 1e-6}
+    helpers.train(run, short | {"data.source": photos})
+    split = json.loads((run / "split.json").read_text())
+    assert sorted(split["train"] + split["held_out"]) == sorted(
+        path.relative_to(photos).as_posix() for path in photos.rglob("*.png")
+    )
+    moved = shutil.move(photos, tmp_path / "moved")
+    assert helpers.train(run, short | {"data.source": moved})["step"] == 2
+    shutil.move(moved / "one/0.png", moved / "two/new.png")
+    with pytest.raises(UserError, match="trained on other data"):
+        helpers.train(run, {"data.source": moved})
+
+
+def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(UserError, match="not empty and is not a run"):
+        helpers.train(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_run_that_never_took_a_step_may_change_its_recipe(run_copy, tmp_path):
+    (tmp_path / "failed").mkdir()
+    for name in ("run.json", "config.json"):
+        shutil.copy(run_copy / name, tmp_path / "failed")
+    assert helpers.train(tmp_path / "failed", {"seed": 1, "train.time_limit": 1e-6})["step"] == 1

@@ -1,0 +1,173 @@
+"""Runs that are killed, stopped, damaged or short of disk. FLAXCNN_KILLS sets how many kills."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from flaxcnn import UserError
+from flaxcnn.errors import Diverged
+from flaxcnn.runs import Run
+from flaxcnn.training.trainer import Trainer
+from tests import helpers
+from tests.helpers import assert_same_run, checkpoint_steps, finish, start_training, wait_for
+
+EVERY_STEP = {"train.checkpoint_seconds": 0}
+ONE_STEP = {"train.time_limit": 1e-6}
+
+
+def test_sigkill_at_any_moment_changes_nothing(tmp_path):
+    photos = helpers.write_digit_photos(tmp_path / "photos", per_class=170)
+    recipe = {"data.source": photos, "train.epochs": 6, "train.checkpoint_seconds": 0.02}
+    helpers.train(tmp_path / "reference", recipe)
+    chance, kills, attempt = random.Random(0), int(os.environ.get("FLAXCNN_KILLS", 3)), 0
+    while kills:
+        attempt += 1
+        run = tmp_path / f"run{attempt}"
+        # A copy that has no image cache yet.
+        own = recipe | {"data.source": shutil.copytree(photos, tmp_path / f"photos{attempt}")}
+        while kills and not Run(run).is_finished():
+            process = start_training(run, own)
+            if chance.random() < 0.2:
+                time.sleep(chance.uniform(0.5, 3))  # Importing, caching, restoring or compiling.
+            else:
+                before = set(run.glob("checkpoints/*"))
+                while process.poll() is None and not set(run.glob("checkpoints/*")) - before:
+                    if (run / "samples.npz").exists():
+                        break
+                    time.sleep(0.002)
+                time.sleep(chance.uniform(0, 0.6))
+            process.kill()
+            output = process.communicate()[0]
+            assert process.returncode in (0, -signal.SIGKILL), output
+            kills -= process.returncode != 0
+        helpers.train(run, own)
+        assert_same_run(run, tmp_path / "reference")
+        assert "refresh" not in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_exits(tmp_path, number):
+    endless = {"train.epochs": 100_000, "train.checkpoint_seconds": 1e6}
+    process = start_training(
+        tmp_path, endless, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    wait_for(Run(tmp_path).history, process)
+    with pytest.raises(UserError, match="Another process"):
+        helpers.train(tmp_path, endless)
+    process.send_signal(number)
+    output = finish(process, 128 + number)
+    assert "Traceback" not in output
+    stopped = helpers.summary(tmp_path)
+    assert not stopped["finished"]
+    assert checkpoint_steps(tmp_path) == [stopped["step"]]
+    assert helpers.train(tmp_path, endless | ONE_STEP)["step"] == stopped["step"] + 1
+
+
+def test_a_stop_during_evaluation_neither_doubles_nor_loses_its_row(
+    finished_run, tmp_path, monkeypatch
+):
+    evaluate = Trainer.evaluate
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return evaluate(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Trainer, "evaluate", interrupted)
+        helpers.train(tmp_path)
+    assert checkpoint_steps(tmp_path) == [12]
+    helpers.train(tmp_path)
+    assert_same_run(tmp_path, finished_run)
+
+
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_steps")
+    for _ in range(2):
+        assert not helpers.train(folder, ONE_STEP)["finished"]
+    assert checkpoint_steps(folder) == [1, 2]
+    return folder
+
+
+@pytest.fixture
+def stopped(two_steps, tmp_path):
+    return shutil.copytree(two_steps, tmp_path / "stopped")
+
+
+def test_resuming_is_exact_and_disk_use_is_bounded(stopped, finished_run):
+    helpers.train(stopped, EVERY_STEP)
+    assert_same_run(stopped, finished_run)
+    assert checkpoint_steps(stopped) == [35, 36]
+
+
+def test_checkpoints_follow_the_clock(finished_run):
+    assert checkpoint_steps(finished_run) == [36]
+
+
+def test_resuming_on_other_devices_and_lowering(stopped, finished_run):
+    helpers.train(stopped, {"runtime.devices": 1, "runtime.lowering": "plain"})
+    assert_same_run(stopped, finished_run, tolerance=2e-3)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def largest_file(folder):
+    return max((p for p in folder.rglob("d/*") if p.is_file()), key=lambda p: p.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: flip_a_bit(largest_file(folder)),
+        lambda folder: os.truncate(largest_file(folder), 100),
+        lambda folder: shutil.rmtree(folder / "progress"),
+        lambda folder: (folder / "_CHECKPOINT_METADATA").write_text("{"),
+    ],
+)
+def test_a_damaged_newest_checkpoint_falls_back(stopped, finished_run, damage, capsys):
+    damage(stopped / "checkpoints/2")
+    helpers.train(stopped)
+    assert "Falling back to the checkpoint at step 1" in capsys.readouterr().err
+    assert_same_run(stopped, finished_run)
+
+
+def test_a_run_with_only_damaged_checkpoints_is_not_restarted(stopped):
+    for step in "12":
+        os.truncate(largest_file(stopped / "checkpoints" / step), 100)
+    with pytest.raises(UserError, match="Every checkpoint"):
+        helpers.train(stopped)
+    assert checkpoint_steps(stopped) == [1, 2]
+
+
+def test_a_write_that_fails_leaves_earlier_checkpoints_whole(stopped, finished_run):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    output = finish(start_training(stopped, EVERY_STEP, no_cache, preexec_fn=limit_file_size), 1)
+    assert "Could not write a checkpoint" in output
+    assert "Traceback" not in output
+    assert checkpoint_steps(stopped) == [1, 2]
+    helpers.train(stopped)
+    assert_same_run(stopped, finished_run)
+
+
+def test_divergence_names_its_step_and_keeps_a_good_checkpoint(tmp_path):
+    wild = {"optimizer.learning_rate": 1e9}
+    with pytest.raises(Diverged, match=r"at step \d+") as raised:
+        helpers.train(tmp_path, wild | EVERY_STEP)
+    assert checkpoint_steps(tmp_path)[-1] == raised.value.step - 1
+    assert all(np.isfinite(row["train_loss"]) for row in Run(tmp_path).history())
+    with pytest.raises(Diverged) as without_checkpoints:
+        helpers.train(tmp_path / "../unsaved", wild)
+    assert without_checkpoints.value.step <= raised.value.step + 1

@@ -1,0 +1,199 @@
+import dataclasses
+import re
+
+import jax
+import numpy as np
+import pytest
+from sklearn.metrics import top_k_accuracy_score
+
+from flaxcnn.metrics import Metrics
+from flaxcnn.models import pretrained
+from flaxcnn.studies.benchmark import collectives
+from flaxcnn.training.state import initial_state
+from flaxcnn.training.trainer import Trainer
+from tests import helpers
+
+STILL = {"augment.crop_padding": 0, "augment.color_jitter": 0, "model.dropout": 0}
+
+
+def take_steps(job, count=2):
+    state, losses = initial_state(job), []
+    trainer = Trainer(job, state)
+    with trainer.blocks(0) as blocks:
+        while len(losses) < count:
+            steps, block = next(blocks)
+            trainer.compile(state, steps, block)
+            state, block_losses = trainer.advance(state, steps, block)
+            losses += np.asarray(block_losses).tolist()
+    return jax.device_get(state), losses, trainer
+
+
+def assert_same_steps(first, second, count=2):
+    (ours, our_losses, _), (theirs, their_losses, _) = (
+        take_steps(helpers.job(overrides), count) for overrides in (first, second)
+    )
+    np.testing.assert_allclose(our_losses, their_losses, rtol=1e-5)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours.variables, theirs.variables
+    )
+
+
+def test_first_steps_of_resnet18_match_pytorch(tmp_path):
+    torch = pytest.importorskip("torch")
+    from flax import traverse_util
+
+    from benchmarks.torch_models import build
+
+    def converted(model):
+        tensors = {
+            k: v.float().numpy().copy()
+            for k, v in model.state_dict().items()
+            if "num_batches" not in k
+        }
+        return dict(pretrained._convert(*item) for item in tensors.items())
+
+    torch.manual_seed(0)
+    theirs = build("resnet18", (32, 32), 3, 10)
+    images = np.random.default_rng(0).integers(0, 256, (48, 32, 32, 3), np.uint8)
+    labels = np.arange(48) % 10
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    options = {
+        "data.source": tmp_path / "data.npz",
+        "train.batch_size": 16,
+        "model.name": "resnet18",
+    }
+    options |= {"model.width": 1, "model.head_units": 0, "optimizer.schedule": "step"}
+    job = helpers.job(STILL | options | {"optimizer.warmup": 0, "optimizer.learning_rate": 0.01})
+    start = converted(theirs)
+    state, losses, _ = take_steps(
+        dataclasses.replace(job, pretrained=traverse_util.unflatten_dict(start)), 3
+    )
+
+    optimizer = torch.optim.SGD(theirs.parameters(), 0.01, momentum=0.9, weight_decay=5e-4)
+    for loss, batch in zip(losses, job.order.indices(range(3)), strict=True):
+        inputs = torch.tensor((images[batch] / 255 - job.spec.mean) / job.spec.std).float()
+        logits = theirs(inputs.permute(0, 3, 1, 2))
+        expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels[batch]))
+        optimizer.zero_grad()
+        expected.backward()
+        optimizer.step()
+        assert loss == pytest.approx(expected.item(), rel=1e-3)
+    ours = traverse_util.flatten_dict(state.variables)
+    for path, expected in converted(theirs).items():
+        np.testing.assert_allclose(ours[path], expected, atol=1e-3, err_msg=str(path))
+        # The change itself, which is far smaller than the weights.
+        assert helpers.relative_error(ours[path] - start[path], expected - start[path]) < 0.1, path
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"runtime.devices": 1},
+        {"runtime.lowering": "plain"},
+        {"data.device_gb": 0},
+        {"runtime.steps_per_dispatch": 2},
+    ],
+)
+def test_how_a_step_runs_does_not_change_its_result(change):
+    assert_same_steps({}, change)
+
+
+def test_tuned_and_plain_agree_through_squeeze_and_excitation():
+    hybrid = {"model.name": "hybrid", "model.depth": 0.1, "optimizer.learning_rate": 0.01}
+    assert_same_steps(hybrid, hybrid | {"runtime.lowering": "plain"}, count=1)
+
+
+def test_accumulation_gives_the_whole_batch_gradient():
+    whole = STILL | {"model.batch_norm": False}
+    assert_same_steps(whole, whole | {"train.accumulate": 3})
+
+
+def test_devices_exchange_only_sums():
+    def exchanges(overrides):
+        (program,) = take_steps(helpers.job(overrides), 1)[2].programs.values()
+        return collectives(program.as_text())
+
+    shared = exchanges({})
+    assert set(shared) == {"all-reduce"}
+    assert shared["all-reduce"]["bytes"] == pytest.approx(
+        4 * helpers.job().costs.parameters, rel=0.2
+    )
+    alone = exchanges({"model.per_device_batch_norm": True})
+    assert alone["all-reduce"]["count"] < shared["all-reduce"]["count"]
+
+
+def test_rate_decay_dropout_and_seed_share_one_program():
+    def text(overrides):
+        (program,) = take_steps(helpers.job(overrides), 1)[2].programs.values()
+        return re.sub(r", metadata=\{.*?\}", "", program.as_text().partition("\n%")[2])
+
+    other = {
+        "seed": 5,
+        "optimizer.learning_rate": 0.3,
+        "optimizer.weight_decay": 0.0,
+        "model.dropout": 0.6,
+    }
+    assert text({}) == text(other) != ""
+
+
+@pytest.mark.parametrize("imbalance", ["logit_adjustment", "class_weights"])
+def test_loss_matches_pytorch_for_unequal_classes(tmp_path, imbalance):
+    torch = pytest.importorskip("torch")
+    images = np.random.default_rng(0).integers(0, 256, (120, 8, 8, 1), np.uint8)
+    labels = np.repeat([0, 1, 2], [90, 24, 6])
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    smoothing = 0.1 if imbalance == "logit_adjustment" else 0.0
+    options = {"data.source": tmp_path / "data.npz", "train.imbalance": imbalance}
+    job = helpers.job(
+        STILL | options | {"model.batch_norm": False, "train.label_smoothing": smoothing}
+    )
+    logits = torch.tensor(np.array(job.model.apply(initial_state(job).variables, images)))
+    prior = torch.tensor([0.75, 0.2, 0.05])
+    offsets, weight = (prior.log(), None) if imbalance == "logit_adjustment" else (0, 1 / prior)
+    expected = torch.nn.functional.cross_entropy(
+        logits + offsets, torch.tensor(labels), weight, label_smoothing=smoothing
+    )
+    assert take_steps(job, 1)[1][0] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_average_of_the_weights():
+    job = helpers.job({"train.ema": 0.05})
+    before, after = jax.device_get(initial_state(job).variables), take_steps(job, 1)[0]
+    expected = jax.tree.map(lambda old, new: 0.05 * old + 0.95 * new, before, after.variables)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-7),
+        after.evaluated,
+        expected,
+    )
+
+
+def test_resize_schedule_ends_at_full_size():
+    job = helpers.job(
+        {
+            "model.name": "vgg",
+            "model.depth": 0.3,
+            "train.epochs": 2,
+            "train.resize_schedule": (0.25, 0.5, 1.0),
+        }
+    )
+    trainer = take_steps(job, 13)[2]
+    assert [size for size, _ in trainer.programs] == [(4, 4), (8, 8)]
+
+
+def test_metrics_match_scikit_learn():
+    random = np.random.default_rng(0)
+    logits, labels = random.standard_normal((200, 12), np.float32), random.integers(0, 12, 200)
+    means = Metrics.single_from_model_output(
+        logits=logits, labels=labels, loss=np.ones(200)
+    ).means()
+    for k in (1, 5):
+        assert means[f"top{k}"] == top_k_accuracy_score(labels, logits, k=k)
+
+
+def test_a_constant_output_is_not_scored_as_right():
+    outputs = {"logits": np.zeros((10, 10)), "labels": np.arange(10), "loss": np.ones(10)}
+    assert Metrics.single_from_model_output(**outputs).means() == {
+        "loss": 1,
+        "top1": 0.1,
+        "top5": 0.5,
+    }
