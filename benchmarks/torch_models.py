@@ -27,7 +27,7 @@ def build(name: str, size: tuple[int, int], channels: int, classes: int) -> nn.M
 def _resnet(name: str, size: tuple[int, int], channels: int, classes: int) -> nn.Module:
     options = {"in_chans": channels, "num_classes": classes, "zero_init_last": False}
     if name == "hybrid":
-        squeeze = {"attn_layer": lambda width: timm.layers.SEModule(width, rd_ratio=0.25)}
+        squeeze = {"attn_layer": lambda width, **_: timm.layers.SEModule(width, rd_ratio=0.25)}
         options |= {"layers": (2, 2, 6, 2), "channels": (64, 128, 256, 576), "block_args": squeeze}
         model = timm.models.ResNet(timm.models.resnet.BasicBlock, **options)
     else:

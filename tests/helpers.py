@@ -61,8 +61,8 @@ def cli(capsys, *arguments):
     return status, *capsys.readouterr()
 
 
-def start_training(folder, overrides=None, env=None, **options):
-    """Train in a real process, whose output goes to `log(process)`."""
+def start_training(folder, overrides=None, env=None):
+    """Train in a real process."""
     command = [sys.executable, "-m", "flaxcnn.main", "--config", "digits", "--workdir", folder]
     return subprocess.Popen(
         [*command, *flags(overrides)],
@@ -70,7 +70,6 @@ def start_training(folder, overrides=None, env=None, **options):
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | (env or {}),
-        **options,
     )
 
 

@@ -46,7 +46,8 @@ def test_bad_input_is_refused_before_anything_starts(argument, message, tmp_path
     [("config.train.epoch = 3", "'train.epochs'"), ("1 / 0", "line 4: ZeroDivisionError")],
 )
 def test_mistakes_in_a_config_file_are_named(line, message, tmp_path, capsys):
-    text = f"import flaxcnn\ndef get_config():\n    config = flaxcnn.default_config()\n    {line}\n    return config"
+    start = "import flaxcnn\ndef get_config():\n    config = flaxcnn.default_config()"
+    text = f"{start}\n    {line}\n    return config"
     (tmp_path / "mine.py").write_text(text)
     assert message in cli(capsys, "inspect", "--config", tmp_path / "mine.py")[2]
 

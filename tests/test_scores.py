@@ -13,7 +13,7 @@ def test_scores_equal_scikit_learns(pairs):
     labels, predicted = np.array(pairs).T
     scores, present = class_scores(labels, predicted, "abcde"), np.unique(labels)
     options = {"labels": present, "zero_division": 0}
-    expected = metrics.precision_recall_fscore_support(labels, predicted, **options)
+    expected = metrics.precision_recall_fscore_support(labels, predicted, average=None, **options)
     for column, key in zip(expected, ("precision", "recall", "f1", "support"), strict=True):
         np.testing.assert_allclose([scores["per_class"]["abcde"[i]][key] for i in present], column)
     assert scores["macro_f1"] == pytest.approx(

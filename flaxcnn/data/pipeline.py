@@ -21,7 +21,7 @@ READ_THREADS = 8
 
 @dataclass(frozen=True)
 class Order:
-    """A new shuffle each epoch. Its last batch is filled from its first, so no example is dropped."""
+    """A new shuffle each epoch. The last batch is filled from the first, so none is dropped."""
 
     examples: int
     batch_size: int

@@ -1,6 +1,7 @@
 """The `export` command: a float32 ONNX file, made by jax2onnx from the plain operations."""
 
 import dataclasses
+import importlib.util
 import json
 from pathlib import Path
 
@@ -22,15 +23,19 @@ def export(run: str | Path, output: Path) -> None:
     spec = saved.spec
     if not registry.is_known(spec.options.name):
         raise UserError(f"Give --config with the file that registers {spec.options.name!r}.")
-    try:
-        import jax2onnx
-        import onnx
-    except ImportError:
-        raise UserError('Export needs the onnx extra: pip install ".[onnx]" in a clone.') from None
+    if not importlib.util.find_spec("jax2onnx"):
+        raise UserError('Export needs the onnx extra: pip install ".[onnx]" in a clone.')
+    # jax2onnx imports flax.nnx, which in Flax 0.12.12 asks for a private table that JAX 0.12.2
+    # no longer has. Linen models never read it.
+    vars(importlib.import_module("jax._src.tree_util")).setdefault("_registry", {})
+    import jax2onnx
+    import onnx
 
     def logits(images: jax.Array) -> jax.Array:
         return Classifier(spec).apply(saved.variables, images)  # type: ignore[return-value]
 
+    # The converter swaps JAX's functions for its own, so no trace may cross into or out of it.
+    jax.clear_caches()
     model = jax2onnx.to_onnx(
         logits,
         [("batch", *spec.framing.size, spec.framing.channels)],
@@ -39,6 +44,7 @@ def export(run: str | Path, output: Path) -> None:
         input_names=["images"],
         output_names=["logits"],
     )
+    jax.clear_caches()
     metadata = {"classes": spec.classes, "preprocessing": dataclasses.asdict(spec.framing)}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     with files.replacing(output) as partial:

@@ -1,7 +1,7 @@
 """The one compiled forward pass behind evaluation, prediction and cached features."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,9 +16,9 @@ from flaxcnn.runtime.devices import Devices
 
 
 class Outputs(NamedTuple):
-    logits: jax.Array
-    features: jax.Array
-    maps: jax.Array
+    logits: Any
+    features: Any
+    maps: Any
 
 
 class Forward:

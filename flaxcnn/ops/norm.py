@@ -84,7 +84,7 @@ def _forward(
     lowering: Lowering, activation: Activation, images: jax.Array, scale: jax.Array, bias: jax.Array
 ) -> tuple[Normalized, tuple[jax.Array, ...]]:
     sums = channel_sum(lambda x: x[..., None, :] * _one_and(x), images, lowering=lowering)
-    mean, mean_square = sums / math.prod(images.shape[:-1])
+    mean, mean_square = sums / float(math.prod(images.shape[:-1]))
     variance = jnp.maximum(mean_square - mean**2, 0)
     outputs = normalize(images, mean, variance, scale, bias, activation=activation)
     return (outputs, mean, variance), (images, mean, variance, scale, bias)
@@ -109,7 +109,7 @@ def _backward(
         images,
         lowering=lowering,
     )
-    count, inverse_deviation = math.prod(images.shape[:-1]), lax.rsqrt(variance + EPSILON)
+    count, inverse_deviation = float(math.prod(images.shape[:-1])), lax.rsqrt(variance + EPSILON)
     of_scale = (product - mean * of_bias) * inverse_deviation
     slope = gain * of_scale * inverse_deviation / count
     x = images.astype(jnp.float32)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,9 +18,7 @@ def max_pool(
 ) -> jax.Array:
     """Pool NHWC `images`. As in PyTorch, the first of equal maxima gets the gradient."""
     if lowering == "plain":
-        edges = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
-        shape, strides = (1, size, size, 1), (1, stride, stride, 1)
-        return lax.reduce_window(images, -jnp.inf, lax.max, shape, strides, edges)
+        return nn.max_pool(images, (size, size), (stride, stride), [(padding, padding)] * 2)
     return _pool(Windows((images.shape[1], images.shape[2]), size, stride, padding), images)
 
 

@@ -1,6 +1,7 @@
 """Several processes in one run: joining them, and deciding things together."""
 
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,8 +21,7 @@ def join() -> None:
     count = next((int(os.environ[name]) for name in PROCESS_COUNTS if name in os.environ), 1)
     if count == 1 or jax.distributed.is_initialized():
         return
-    # JAX's own SIGTERM handler would swallow the signal until the training loop replaces it.
-    jax.config.update("jax_enable_preemption_service", False)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     if "JAX_NUM_PROCESSES" not in os.environ:
         jax.distributed.initialize()
     elif {"JAX_COORDINATOR_ADDRESS", "JAX_PROCESS_ID"} <= os.environ.keys():
@@ -32,6 +32,8 @@ def join() -> None:
         )
     else:
         raise UserError("JAX_NUM_PROCESSES needs JAX_COORDINATOR_ADDRESS and JAX_PROCESS_ID too.")
+    # JAX has installed a handler that would swallow the signal until the training loop's is set.
+    signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def is_leader() -> bool:

@@ -28,6 +28,7 @@ MEASURES = {
     "top1": Measure("Top-1 %"),
     "top5": Measure("Top-5 %"),
     "macro_f1": Measure("Macro-F1", 1, 3),
+    "loss": Measure("Loss", 1, 3),
     "clean_train_top1": Measure("Train top-1 %"),
     "gap": Measure("Gap, points"),
     "change": Measure("Against first row, points"),

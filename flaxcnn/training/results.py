@@ -67,7 +67,7 @@ def samples(trainer: Trainer, state: TrainState, evaluation: Evaluation) -> dict
 
     def group(name: str, chosen: np.ndarray) -> dict[str, Any]:
         return {
-            f"{name}_images": center_crop(test.images[chosen], job.spec.framing.size),
+            f"{name}_images": center_crop(test.images[chosen], job.spec.framing.size),  # type: ignore[arg-type]
             f"{name}_labels": test.labels[chosen],
             f"{name}_predicted": predicted[chosen],
         }

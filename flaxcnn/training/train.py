@@ -97,9 +97,7 @@ def _train(job: Job, run: Run, interrupts: Interrupts, started: float) -> dict[s
     if evaluation:
         _say(f"Report  {run.report}")
     else:
-        _say(
-            f"Stopped at step {progress.step:,} of {job.total_steps:,}. Run the same command to resume."
-        )
+        _say(f"Stopped at step {progress.step:,} of {job.total_steps:,}. The same command resumes.")
         interrupts.pass_on_signal()
     return summary
 

@@ -162,7 +162,8 @@ class Own(nn.Module):
     @nn.compact
     def __call__(self, x, train):
         x = nn.relu(nn.BatchNorm(not train, momentum=0.5)(nn.Conv(8, (3, 3))(x)))
-        return nn.Dense(self.num_classes)(nn.Dropout(0.1, deterministic=not train)(x.reshape(len(x), -1)))
+        x = nn.Dropout(0.1, deterministic=not train)(x.reshape(len(x), -1))
+        return nn.Dense(self.num_classes)(x)
 
 def get_config():
     flaxcnn.register_model("own", Own)

@@ -22,7 +22,10 @@ from flaxcnn.studies.study import Row, Study
 def get_study():
     common = {"train.score_training_set": True, "data.validation_fraction": 0.2}
     rates = {"good": 0.1, "slow": 1e-5, "wild": 1e9}
-    rows = [Row(n, "digits", common | {"optimizer.learning_rate": r}, {"top1": 0.5}) for n, r in rates.items()]
+    rows = [
+        Row(name, "digits", common | {"optimizer.learning_rate": rate}, {"top1": 0.5})
+        for name, rate in rates.items()
+    ]
     return Study("Rates", rows, ("top1", "gap", "change"), seeds=2, kind="select")
 """
 

@@ -54,9 +54,9 @@ def test_sigkill_at_any_moment_changes_nothing(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits(tmp_path, number):
     endless = {"train.epochs": 100_000, "train.checkpoint_seconds": 1e6}
-    process = start_training(
-        tmp_path, endless, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    # A test run in the background would pass on its ignoring of Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = start_training(tmp_path, endless)
     wait_for(Run(tmp_path).history, process)
     with pytest.raises(UserError, match="Another process"):
         helpers.train(tmp_path, endless)
@@ -131,7 +131,7 @@ def largest_file(folder):
         lambda folder: flip_a_bit(largest_file(folder)),
         lambda folder: os.truncate(largest_file(folder), 100),
         lambda folder: shutil.rmtree(folder / "progress"),
-        lambda folder: (folder / "_CHECKPOINT_METADATA").write_text("{"),
+        lambda folder: (folder / "state/_METADATA").write_text("{"),
     ],
 )
 def test_a_damaged_newest_checkpoint_falls_back(stopped, finished_run, damage, capsys):
@@ -149,12 +149,11 @@ def test_a_run_with_only_damaged_checkpoints_is_not_restarted(stopped):
     assert checkpoint_steps(stopped) == [1, 2]
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_write_that_fails_leaves_earlier_checkpoints_whole(stopped, finished_run):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    output = finish(start_training(stopped, EVERY_STEP, no_cache, preexec_fn=limit_file_size), 1)
+    process = start_training(stopped, EVERY_STEP, {"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    output = finish(process, 1)
     assert "Could not write a checkpoint" in output
     assert "Traceback" not in output
     assert checkpoint_steps(stopped) == [1, 2]
