@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# One run on all GPUs of this machine, or on those that CUDA_VISIBLE_DEVICES lists.
+#
+#   launch/local.sh --config cifar100_hybrid --workdir runs/hybrid
+set -euo pipefail
+
+# One process drives every GPU. Naming the platform makes a GPU that JAX cannot use an error,
+# where it would otherwise fall back to the CPU.
+export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
+exec flaxcnn train "$@"
