@@ -155,6 +155,8 @@ class TrainConfig:
 class RuntimeConfig:
     # "plain" uses the stock XLA operations that the tuned ones are tested against.
     lowering: Literal["tuned", "plain"] = option("tuned", recipe=False)
+    # In place of `lowering`: exactly these forms of ops/lowering.py, to time them one by one.
+    forms: tuple[str, ...] | None = option(None, recipe=False)
     # Use this many devices. None uses every accelerator, or one device per CPU core.
     devices: int | None = option(None, least=1, recipe=False)
     # Steps sent to the device at once. None chooses by platform.
@@ -204,12 +206,19 @@ def options(section: Any = None, prefix: str = "") -> Iterator[tuple[str, datacl
             yield prefix + field.name, field, value
 
 
+def recipe(config: Config) -> dict[str, Any]:
+    """The options that could change the result."""
+    return {
+        key: value for key, field, value in options(config) if field.metadata.get("recipe", True)
+    }
+
+
 def recipe_differences(old: Config, new: Config) -> list[str]:
-    """Describe each change that could change the result."""
+    before, after = recipe(old), recipe(new)
     return [
-        f"{key} was {before!r} and is now {after!r}"
-        for (key, field, before), (_, _, after) in zip(options(old), options(new), strict=True)
-        if before != after and field.metadata.get("recipe", True)
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in after.items()
+        if value != before[key]
     ]
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import platformdirs
 
+from flaxcnn.errors import UserError
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -40,4 +42,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(content: bytes, path: Path) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None

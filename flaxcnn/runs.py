@@ -66,7 +66,7 @@ class Run:
         """One row per finished epoch."""
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().splitlines() if path.exists() else []
-        return [json.loads(line) for line in lines]
+        return [files.parse_json(line, path) for line in lines]
 
     def summary(self) -> dict[str, Any] | None:
         """About the saved model; None until there is one."""
@@ -77,12 +77,16 @@ class Run:
         return bool((self.summary() or {}).get("finished"))
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
-        """The arrays of "predictions" or "samples"; empty until they are written."""
+        """The arrays of "predictions", "samples" or "trained_on"; empty until they are written."""
         path = self.path / f"{name}.npz"
         if not path.exists():
             return {}
         with np.load(path) as archive:
             return dict(archive)
+
+    def count_trained_on(self, digests: np.ndarray) -> int:
+        """How many of these images the run has trained on."""
+        return int(np.isin(digests, self.arrays("trained_on").get("digests", ())).sum())
 
     def write_json(self, name: str, value: Any) -> None:
         files.write_json(self.path / f"{name}.json", value)

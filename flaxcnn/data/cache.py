@@ -29,6 +29,7 @@ from flaxcnn.data.images import UnreadableImage, read_image
 from flaxcnn.data.listing import Originals, digest, name_for
 from flaxcnn.data.views import Decoded, Mapped
 from flaxcnn.errors import UserError
+from flaxcnn.host import core_count
 
 T = TypeVar("T")
 
@@ -142,8 +143,7 @@ def _build(source: Decoded, pixels: Path | None) -> dict[str, list]:
 
 def _in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
     """Like Executor.map, which would queue every item at once and so let results pile up."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, 16)
+    threads = min(core_count(), 16)
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

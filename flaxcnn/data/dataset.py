@@ -41,6 +41,8 @@ class Split:
     labels: np.ndarray
     # Of the content, labels and order: not of where the data lies, or of the image size.
     fingerprint: str
+    # Of each image's content, to tell whether a model has trained on it.
+    digests: np.ndarray
     # Paths relative to the source, where the images are files.
     names: Sequence[str] | None = None
 

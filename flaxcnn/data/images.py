@@ -119,7 +119,7 @@ def _with_heif() -> tuple[str, ...]:
     try:
         import pillow_heif
     except ImportError:
-        raise UnreadableImage("HEIC needs an extra: pip install 'flaxcnn[heic]'") from None
+        raise UnreadableImage('HEIC needs an extra: pip install ".[heic]" in a clone') from None
     pillow_heif.register_heif_opener()
     return (*_FORMATS, "HEIF")
 

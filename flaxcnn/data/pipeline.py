@@ -6,7 +6,6 @@ So the step is the resumable position, and every process agrees on the order.
 
 import functools
 import math
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from flaxcnn.data.dataset import Images
+from flaxcnn.host import core_count
 
 READ_THREADS = 8
 
@@ -120,7 +120,7 @@ def read(batches: TrainingBatches | EvaluationBatches, workers: int) -> Iterator
 
     # Threads and workers help with images that must be fetched or decoded, and slow arrays down.
     in_memory = batches.images is None or isinstance(batches.images, np.ndarray)
-    threads = 0 if in_memory or workers else min(READ_THREADS, os.cpu_count() or 1)
+    threads = 0 if in_memory or workers else min(READ_THREADS, core_count())
     ahead = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
     dataset = grain.MapDataset.source(batches).to_iter_dataset(ahead)
     if workers and not in_memory:

@@ -105,6 +105,10 @@ def is_name(source: str) -> bool:
     return source in ("digits", *cifar.LAYOUTS) or source.startswith("tfds:")
 
 
+def exists(source: str) -> bool:
+    return is_name(source) or Path(source).expanduser().exists()
+
+
 def _list(source: str, known_classes: Collection[str] = ()) -> Listing:
     if source == "digits":
         return arrays.list_digits()
@@ -217,4 +221,4 @@ def _split(listing: Listing, images: Images, digests: np.ndarray) -> Split:
     fingerprint = hashlib.sha256(ascii(listing.classes).encode())
     fingerprint.update(digests.astype("<u8").tobytes() + listing.labels.astype("<i4").tobytes())
     names = tuple(listing.keys) if listing.has_names else None
-    return Split(images, listing.labels, fingerprint.hexdigest()[:16], names)
+    return Split(images, listing.labels, fingerprint.hexdigest()[:16], digests, names)

@@ -148,8 +148,8 @@ def _prepare(tfds: Any, name: str, bare_name: str, data_dir: str | None) -> Any:
         raise UserError(f"TFDS has no dataset {bare_name!r}. {hint}")
     if not find_spec("tensorflow"):
         raise UserError(
-            f"tfds:{name} is not prepared, and preparing it needs TensorFlow. Run pip install "
-            "'flaxcnn[tfds]', or set TFDS_DATA_DIR to a folder that has it as ArrayRecord."
+            f"tfds:{name} is not prepared, and preparing it needs TensorFlow. Install the tfds "
+            "extra, or set TFDS_DATA_DIR to a folder that has it as ArrayRecord."
         )
     console.say(f"Preparing tfds:{name}. This happens once.")
     with locked(files.cache_dir("tfds") / bare_name):

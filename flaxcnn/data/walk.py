@@ -18,6 +18,9 @@ _SUFFIXES = (
 )
 _JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information"}
 
+# These mark a run or a sweep, whose plots are not photos even when it lies among them.
+OWN_OUTPUT = ("run.json", "sweep.json")
+
 
 def is_junk(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _JUNK
@@ -105,6 +108,8 @@ def _walk(prefix: str, trail: tuple[Path, ...]) -> Iterator[str]:
         raise UserError(
             f"Cannot list {trail[-1]}: {error.strerror}. Fix its permissions or move it away."
         ) from error
+    if any(entry.name in OWN_OUTPUT for entry in entries):
+        return
     for entry in entries:
         # A link is examined through Path, which answers False where DirEntry raises on a loop.
         target = Path(entry) if entry.is_symlink() else entry

@@ -13,6 +13,7 @@ from flaxcnn.data.dataset import Skipped, Split
 from flaxcnn.errors import UserError
 from flaxcnn.inference.predictor import load
 from flaxcnn.inference.scoring import Evaluation, softmax
+from flaxcnn.models import storage
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.reports import screen
 from flaxcnn.reports.progress import counting
@@ -25,10 +26,8 @@ def evaluate(
     """Score on `data`, or on the run's own held-out images."""
     predictor = load(run, precision)
     spec = predictor.spec
-    if data:
-        split, skipped = sources.load_labelled(data, spec.classes, spec.framing)
-    else:
-        split, skipped = _held_out(Run(Path(run).expanduser()), spec)
+    folder = Run(storage.find_model(run).resolve().parent)
+    split, skipped = _labelled(folder, spec, data) if data else _held_out(folder, spec)
     for line in screen.left_out([dataclasses.asdict(file) for file in skipped]):
         say(line, "yellow")
 
@@ -49,25 +48,36 @@ def evaluate(
     return scores
 
 
+def _labelled(run: Run, spec: ModelSpec, source: str) -> tuple[Split, tuple[Skipped, ...]]:
+    split, skipped = sources.load_labelled(source, spec.classes, spec.framing)
+    if seen := run.count_trained_on(split.digests):
+        say(
+            f"The model trained on {seen:,} of these {len(split):,} images, which flatters the "
+            "score. Without --data, only the run's held-out images are scored.",
+            "yellow",
+        )
+    return split, skipped
+
+
 def _held_out(run: Run, spec: ModelSpec) -> tuple[Split, tuple[Skipped, ...]]:
     if not run.exists():
-        raise UserError(f"{run.path} is a model without its run. Name labelled images with --data.")
+        raise UserError("This model is without its run. Name labelled images with --data.")
     trained_on, config = run.record()["data"], validate(run.config())
+    source, framing = trained_on["source"], spec.framing
+    if not sources.exists(source):
+        raise UserError(
+            f"{source} has gone. Run the train command again with the new data.source, which "
+            "records it, or name other labelled images with --data."
+        )
     options = dataclasses.replace(
-        config.data, source=trained_on["source"], image_size=spec.framing.size
+        config.data, source=source, image_size=framing.size, split_seed=trained_on["split_seed"]
     )
     dataset = sources.load_dataset(
-        options,
-        config.seed,
-        channels=spec.framing.channels,
-        interpolation=spec.framing.interpolation,
+        options, config.seed, channels=framing.channels, interpolation=framing.interpolation
     )
-    if (
-        dataset.test.fingerprint != trained_on["test_fingerprint"]
-        or dataset.classes != spec.classes
-    ):
+    if dataset.test.fingerprint != trained_on["test_fingerprint"]:
         raise UserError(
-            f"{options.source} has changed since training, so its split would no longer be held "
-            "out. Restore it, or name other labelled images with --data."
+            f"{source} has changed since training, so its split would no longer be held out. "
+            "Restore it, or name other labelled images with --data."
         )
     return dataset.test, dataset.skipped

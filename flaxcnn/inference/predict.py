@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from flaxcnn import console, files
+from flaxcnn.data.folder import find_images
 from flaxcnn.errors import UserError
 from flaxcnn.inference.predictor import Prediction, load
 from flaxcnn.reports.csv_text import safe_cell
+from flaxcnn.reports.formatting import printable
 
 
 def predict(
@@ -18,21 +20,25 @@ def predict(
     if output and (output.suffix.lower() != ".csv" or not output.parent.is_dir()):
         raise UserError(f"--output must be a .csv file in a folder that exists, not {output}.")
     predictor = load(run, precision)
-    failures = 0
+    failures: list[str] = []
 
-    def readable() -> Iterator[Prediction]:
-        nonlocal failures
+    def fail(message: str) -> None:
+        failures.append(message)
+        console.say(printable(message), "yellow")
+
+    def files_found() -> Iterator[Path]:
         for path in paths:
             try:
-                for prediction in predictor.stream(path, top_k):
-                    if prediction.error:
-                        failures += 1
-                        console.say(f"Skipped {prediction.path}: {prediction.error}", "yellow")
-                    else:
-                        yield prediction
+                yield from find_images([path])
             except UserError as error:
-                failures += 1
-                console.say(str(error), "yellow")
+                fail(str(error))
+
+    def readable() -> Iterator[Prediction]:
+        for prediction in predictor.stream(files_found(), top_k):
+            if prediction.error:
+                fail(f"Skipped {prediction.path}: {prediction.error}")
+            else:
+                yield prediction
 
     predictions = readable()
     if (first := next(predictions, None)) is None:
@@ -43,10 +49,12 @@ def predict(
         console.say(f"Wrote {output}")
     else:
         for prediction in predictions:
-            guesses = "\t".join(f"{label}\t{chance:.4f}" for label, chance in prediction.top)
-            print(f"{prediction.path}\t{guesses}")
+            guesses = "\t".join(
+                f"{printable(label)}\t{chance:.4f}" for label, chance in prediction.top
+            )
+            print(f"{printable(str(prediction.path))}\t{guesses}")
     if failures:
-        raise UserError(f"{failures} of the inputs could not be read; the rest have results.")
+        raise UserError(f"{len(failures)} of the inputs could not be read; the rest have results.")
 
 
 def _write_csv(output: Path, predictions: Iterable[Prediction], ranks: int) -> None:

@@ -115,6 +115,11 @@ class Predictor:
             array = np.asarray(images)
             # Three axes are one image if the last can be channels, and otherwise a grey batch.
             is_batch = array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4)
+            if array.ndim == 3 and is_batch and len(array) == self.spec.framing.channels == 3:
+                raise UserError(
+                    f"An array of shape {array.shape} could be one image with its channels first. "
+                    "Transpose it to HWC, or give a list of grey images."
+                )
             yield from array if is_batch else [array]
         elif isinstance(images, Iterable):
             for item in images:

@@ -1,6 +1,5 @@
 """A whole model: normalisation, backbone and head."""
 
-import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -9,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxcnn.errors import UserError
+from flaxcnn.models import own
 from flaxcnn.models.layers import Layers, dense
-from flaxcnn.models.registry import BUILT_IN, REGISTERED
+from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
-from flaxcnn.ops.lowering import Lowering
+from flaxcnn.ops.lowering import PLAIN, Lowering
 
 Variables = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Classifier(nn.Module):
 
     spec: ModelSpec
     dtype: Any = jnp.float32
-    lowering: Lowering = "plain"
+    lowering: Lowering = PLAIN
     norm_groups: int = 1
 
     def setup(self) -> None:
@@ -30,7 +30,11 @@ class Classifier(nn.Module):
         self.mean = self.variable("pixels", "mean", jnp.zeros, self.spec.framing.channels)
         self.std = self.variable("pixels", "std", jnp.ones, self.spec.framing.channels)
         name = self.spec.options.name
-        self.backbone = BUILT_IN[name].backbone(self.spec) if name in BUILT_IN else self._users()
+        self.backbone = (
+            BUILT_IN[name].backbone(self.spec)
+            if name in BUILT_IN
+            else own.build(self.spec, self.dtype)
+        )
         if self.has_head:
             self.head = Head(len(self.spec.classes), self.spec.options.head_units or 0)
 
@@ -41,8 +45,9 @@ class Classifier(nn.Module):
         mean, std = self.mean.value, self.std.value
         x = ((images.astype(jnp.float32) - mean) / std).astype(self.dtype)
         train = train and not self.spec.options.frozen
-        is_built_in = self.spec.options.name in BUILT_IN
-        return self.backbone(x, self._layers(train, dropout) if is_built_in else train)
+        if self.spec.options.name in BUILT_IN:
+            return self.backbone(x, self._layers(train, dropout))
+        return own.call(self.backbone, x, train)
 
     def pool(self, maps: jax.Array) -> jax.Array:
         if self.flattens or maps.ndim == 2:
@@ -65,31 +70,19 @@ class Classifier(nn.Module):
 
     @property
     def has_head(self) -> bool:
-        return "num_classes" not in self._users_fields()
+        return not own.gives_logits(self.spec.options.name)
 
     @nn.nowrap
     def initialize(self, key: jax.Array) -> Variables:
         """Random parameters and fresh statistics. "pixels" is left for `pixel_statistics`."""
         framing = self.spec.framing
         images = jnp.zeros((1, *framing.size, framing.channels))
-        return {"batch_stats": {}} | dict(self.clone(lowering="plain").init(key, images))
+        return {"batch_stats": {}} | dict(self.clone(lowering=PLAIN).init(key, images))
 
     @nn.nowrap
     def _layers(self, train: bool, dropout: Any) -> Layers:
         batch_norm, frozen = bool(self.spec.options.batch_norm), self.spec.options.frozen_layers
         return Layers(self.lowering, train, batch_norm, self.norm_groups, dropout, frozen)
-
-    @nn.nowrap
-    def _users_fields(self) -> set[str]:
-        module = REGISTERED.get(self.spec.options.name)
-        return {field.name for field in dataclasses.fields(module)} if module else set()
-
-    @nn.nowrap
-    def _users(self) -> nn.Module:
-        offered = dataclasses.asdict(self.spec.options)
-        offered |= {"name": None, "num_classes": len(self.spec.classes), "dtype": self.dtype}
-        fields = {key: offered[key] for key in self._users_fields() if offered.get(key) is not None}
-        return REGISTERED[self.spec.options.name](**fields)
 
 
 class Head(nn.Module):

@@ -49,10 +49,12 @@ def measure(spec: ModelSpec) -> Costs:
     key = jax.eval_shape(jax.random.key, 0)
     try:
         traced, shapes = jax.make_jaxpr(Classifier(spec).initialize, return_shape=True)(key)
-    except (TypeError, ValueError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # A user's module can fail in any way.
         raise UserError(
-            f"Model {spec.options.name!r} fails when called as module(images, train) on "
-            f"{spec.framing.size} images: {error}"
+            f"Model {spec.options.name!r} fails on {spec.framing.size} images: "
+            f"{type(error).__name__}: {error}"
         ) from error
     parameters: Counter[str] = Counter()
     for path, leaf in traverse_util.flatten_dict(shapes["params"]).items():

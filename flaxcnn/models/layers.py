@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from flaxcnn.errors import UserError
 from flaxcnn.ops import channels, conv, norm, pool
 from flaxcnn.ops.lowering import Lowering
 
@@ -133,10 +134,15 @@ def is_frozen(layer: str, frozen_layers: tuple[str, ...]) -> bool:
 
 
 def parameter(module: nn.Module, name: str, initializer: Any, *shape: int) -> jax.Array:
-    """`module.param`, without its tracing the initializer on every call to check the shape."""
+    """`module.param`, which would trace the initializer on every call to check the shape."""
     if module.is_initializing():
         return module.param(name, initializer, shape)
-    return module.get_variable("params", name)
+    stored: jax.Array | None = module.get_variable("params", name)
+    if stored is None or stored.shape != shape:
+        raise UserError(
+            f"The weights do not fit the model at {'/'.join(module.path)}. Copy both again."
+        )
+    return stored
 
 
 def dense(x: jax.Array, features: int, name: str) -> jax.Array:

@@ -14,6 +14,7 @@ from flaxcnn.errors import UserError
 from flaxcnn.models import storage
 from flaxcnn.models.classifier import Variables
 from flaxcnn.models.registry import BUILT_IN
+from flaxcnn.runs import Run
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -31,6 +32,8 @@ class Pretrained:
     small_stem: bool = False
     # None for ImageNet's, whose names timm's files do not give.
     classes: tuple[str, ...] | None = None
+    # The flaxcnn run that trained them, if it is at hand.
+    run: Run | None = None
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
         """The part of a model with these `shapes` that the weights supply.
@@ -86,9 +89,16 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
     spec = saved.spec
     if spec.options.name != options.name:
         raise UserError(f"{name} holds a {spec.options.name}. Set model.name={spec.options.name}.")
-    interpolation = spec.framing.interpolation
+    interpolation, run = spec.framing.interpolation, Run(storage.find_model(path).resolve().parent)
     return Pretrained(
-        name, saved.variables, spec.mean, spec.std, interpolation, spec.small_stem, spec.classes
+        name,
+        saved.variables,
+        spec.mean,
+        spec.std,
+        interpolation,
+        spec.small_stem,
+        spec.classes,
+        run if run.exists() else None,
     )
 
 

@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from flaxcnn import files
 from flaxcnn.config import validate
+from flaxcnn.console import say
 from flaxcnn.data.dataset import Framing
 from flaxcnn.errors import UserError
 from flaxcnn.models import portable, registry
@@ -28,6 +29,8 @@ class SavedModel:
     spec: ModelSpec
     variables: Variables
     precision: str
+    # The share of its schedule that the model has trained for.
+    trained: float = 1.0
     # Stands in for a user's module that this process has not registered.
     program: bytes | None = None
 
@@ -53,6 +56,7 @@ def save_model(folder: Path, model: SavedModel) -> None:
         "model": dataclasses.asdict(options),
         "small_stem": spec.small_stem,
         "precision": model.precision,
+        "trained": model.trained,
     }
     files.write_json(folder / DESCRIPTION, description)
 
@@ -72,15 +76,23 @@ def load_model(path: str | Path) -> SavedModel:
     folder = find_model(path)
     description = read_versioned(folder / DESCRIPTION, MODEL_FORMAT)
     try:
-        spec, precision = _read_spec(description), description["precision"]
+        spec = _read_spec(description)
+        precision, trained = description["precision"], description["trained"]
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / DESCRIPTION} is damaged ({error!r}). Copy it again.") from None
     variables = traverse_util.unflatten_dict(read_tensors(folder / WEIGHTS), sep="/")
     output = variables.get("params", {}).get("head", {}).get("output")
     if "params" not in variables or (output and len(output["bias"]) != len(spec.classes)):
         raise UserError(f"{WEIGHTS} and {DESCRIPTION} in {folder} are not from the same model.")
+    if trained < 1:
+        say(
+            f"The model in {folder} is unfinished: it stopped at {trained:.0%} of its run.",
+            "yellow",
+        )
     program = None if registry.is_known(spec.options.name) else (folder / PROGRAM).read_bytes()
-    return SavedModel(spec, variables | {"pixels": pixel_statistics(spec)}, precision, program)
+    return SavedModel(
+        spec, variables | {"pixels": pixel_statistics(spec)}, precision, trained, program
+    )
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:

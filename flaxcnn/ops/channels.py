@@ -33,7 +33,7 @@ def channel_sum(
     per_image: bool = False,
 ) -> jax.Array:
     """Sum an elementwise `function` of NHWC `arrays` over pixels and, by default, images."""
-    if lowering != "cpu":
+    if "folded_sums" not in lowering:
         values = function(*(array.astype(jnp.float32) for array in arrays))
         return values.sum(axis=(1, 2) if per_image else (0, 1, 2))
     images, height, width, channels = arrays[0].shape
@@ -88,8 +88,8 @@ def _apply(
     backward: Callable[..., tuple[jax.Array, ...]],
     *inputs: jax.Array,
 ) -> jax.Array:
-    """Run `forward`. On a CPU its gradient is `backward(cotangent, *inputs)`."""
-    if lowering != "cpu":
+    """Run `forward`. With folded sums, its gradient is `backward(cotangent, *inputs)`."""
+    if "folded_sums" not in lowering:
         return forward(*inputs)
     function = jax.custom_vjp(forward)
     function.defvjp(lambda *xs: (forward(*xs), xs), lambda xs, cotangent: backward(cotangent, *xs))

@@ -32,7 +32,7 @@ def conv(
     size, _, inputs, features = kernel.shape
     groups = images.shape[-1] // inputs
     windows = Windows((images.shape[1], images.shape[2]), size, stride, padding)
-    if lowering == "cpu" and groups == 1:
+    if "products" in lowering and groups == 1:
         coarse = training or images.dtype == jnp.float32
 
         def convolve(local: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -40,8 +40,12 @@ def conv(
             return product.convolve(scheme, local, kernel)
 
         return on_each_device(convolve, images, kernel)
-    if lowering == "cpu" and groups == features and inputs == 1:
+    if "shifted_depthwise" in lowering and groups == features and inputs == 1:
         return on_each_device(functools.partial(depthwise.convolve, windows), images, kernel)
+    if "padded_channels" in lowering and groups == 1 and inputs < 8:
+        unchanged, extra = (0, 0), (0, 8 - inputs)
+        images = jnp.pad(images, (unchanged, unchanged, unchanged, extra))
+        kernel = jnp.pad(kernel, (unchanged, unchanged, extra, unchanged))
     return lax.conv_general_dilated(
         images,
         kernel.astype(images.dtype),

@@ -49,7 +49,9 @@ def batch_norm(
 
     Also returns the mean and the unbiased variance, averaged over the parts, without gradient.
     """
-    one_group = functools.partial(_plain if lowering == "plain" else _fused, lowering, activation)
+    one_group = functools.partial(
+        _fused if "fused_norm" in lowering else _plain, lowering, activation
+    )
     grouped = images.reshape(groups, -1, *images.shape[1:])
     if groups == 1:
         outputs, mean, variance = one_group(images, scale, bias)

@@ -17,9 +17,13 @@ def max_pool(
     images: jax.Array, *, size: int, stride: int, padding: int = 0, lowering: Lowering
 ) -> jax.Array:
     """Pool NHWC `images`. As in PyTorch, the first of equal maxima gets the gradient."""
-    if lowering == "plain":
-        return nn.max_pool(images, (size, size), (stride, stride), [(padding, padding)] * 2)
-    return _pool(Windows((images.shape[1], images.shape[2]), size, stride, padding), images)
+    windows = Windows((images.shape[1], images.shape[2]), size, stride, padding)
+    if "shifted_pool" in lowering:
+        return _pool(windows, images)
+    # Padded apart and with keywords, which is the only form that converts rightly to ONNX.
+    edges = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
+    padded = jnp.pad(images, edges, constant_values=-jnp.inf) if padding else images
+    return nn.max_pool(padded, window_shape=(size, size), strides=(stride, stride))
 
 
 def _taps(windows: Windows, images: jax.Array) -> list[jax.Array]:

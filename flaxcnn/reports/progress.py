@@ -1,6 +1,5 @@
 """Progress: a bar on a terminal, and plain lines elsewhere."""
 
-import datetime
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +9,6 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from flaxcnn import console
 
 SECONDS_BETWEEN_LINES = 20
-
-
-def duration(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
 
 
 @contextmanager

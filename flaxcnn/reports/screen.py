@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flaxcnn.console import say
-from flaxcnn.reports.progress import duration
+from flaxcnn.reports.formatting import duration
 
 # The ratio of the largest class to the smallest from which imbalance is pointed out.
 UNEQUAL = 3

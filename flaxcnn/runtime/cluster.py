@@ -2,6 +2,7 @@
 
 import os
 import signal
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -49,15 +50,22 @@ def anywhere(flag: bool) -> bool:
 
 
 @contextmanager
-def leader_decides() -> Iterator[None]:
-    """If the leader refuses to go on, stop the others too, which would wait for it for ever."""
+def failing_together() -> Iterator[None]:
+    """If one process cannot go on, stop the others too, which would wait for it for ever."""
     try:
         yield
-    except UserError:
+    except Exception:
         anywhere(True)
         raise
     if anywhere(False):
-        raise UserError("Process 0 refused this run; its output says why.")
+        raise UserError("Another process could not start this run; its output says why.")
+
+
+def require_same(value: object, complaint: str) -> None:
+    if jax.process_count() > 1:
+        own = np.uint32(zlib.crc32(ascii(value).encode()))
+        if (multihost_utils.process_allgather(own) != own).any():
+            raise UserError(complaint)
 
 
 class Ballot:

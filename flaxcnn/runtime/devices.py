@@ -9,19 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from flaxcnn import host
 from flaxcnn.config import RuntimeConfig
-from flaxcnn.errors import UserError
+from flaxcnn.errors import UserError, suggest
 from flaxcnn.ops.chunks import BATCH_AXIS
-from flaxcnn.ops.lowering import Lowering, tuned_lowering
+from flaxcnn.ops.lowering import FORMS, PLAIN, Lowering, tuned_lowering
 from flaxcnn.runtime import settings
 
 OUT_OF_MEMORY = (
     "The device ran out of memory{}. Double train.accumulate, which keeps the batch size, "
-    "or lower train.batch_size or data.image_size."
+    "or lower train.batch_size or data.image_size; a run that has begun needs a new --workdir."
 )
 
 
@@ -36,6 +36,8 @@ class Devices:
         cls, precision: str, runtime: RuntimeConfig, batch_size: int | None = None, passes: int = 1
     ) -> "Devices":
         """The devices for a training batch, or this machine's for prediction."""
+        for form in set(runtime.forms or ()).difference(FORMS):
+            raise UserError(f"runtime.forms has no {form!r}. {suggest(form, FORMS)}")
         devices_are_cores = settings.start()
         available = jax.devices() if batch_size else jax.local_devices()
         count = runtime.devices or len(available)
@@ -61,13 +63,15 @@ class Devices:
 
     @property
     def lowering(self) -> Lowering:
-        return "plain" if self.runtime.lowering == "plain" else tuned_lowering()
+        if self.runtime.forms is not None:
+            return frozenset(self.runtime.forms)
+        return PLAIN if self.runtime.lowering == "plain" else tuned_lowering()
 
     def describe(self) -> str:
         name = settings.device_name(self.mesh.devices[0])
         hosts = f", {jax.process_count()} processes" if jax.process_count() > 1 else ""
         if self.is_cpu:
-            return f"CPU, {name} ({settings.core_count()} cores, {self.count} devices{hosts})"
+            return f"CPU, {name} (cores: {host.core_count()}, devices: {self.count}{hosts})"
         return f"{self.count} x {name}{hosts}"
 
     def inference_batch(self, image_size: tuple[int, int]) -> int:
@@ -132,7 +136,7 @@ class Devices:
         """Refuse what will not fit on a CPU, where the kernel would kill it without a word."""
         if self.is_cpu:
             needed = program.memory_analysis().temp_size_in_bytes * len(self.mesh.local_devices)
-            free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+            free = host.memory_limit()
             if needed > free:
                 detail = f": a step needs {needed / 2**30:.1f} GiB and {free / 2**30:.1f} are free"
                 raise UserError(OUT_OF_MEMORY.format(detail))
@@ -152,8 +156,12 @@ def _check_shared(batch_size: int, devices: int, passes: int) -> None:
     parts = devices * passes
     if batch_size % parts:
         sharers = f"{devices} devices" + (f" and {passes} accumulated passes" if passes > 1 else "")
+        most = max((n for n in range(1, devices) if batch_size % (n * passes) == 0), default=0)
+        fewer = (
+            f"; or keep it with runtime.devices={most}" if most and jax.process_count() == 1 else ""
+        )
         nearest = max(1, round(batch_size / parts)) * parts
         raise UserError(
             f"train.batch_size={batch_size} cannot be shared equally among {sharers}. "
-            f"The nearest size that can is {nearest}."
+            f"The nearest size that can is {nearest}{fewer}."
         )

@@ -11,6 +11,7 @@ import jax
 
 from flaxcnn import files
 from flaxcnn.config import RuntimeConfig
+from flaxcnn.host import core_count
 from flaxcnn.runtime.memory import keep_freed_memory
 
 # Each CPU device repeats the optimizer's work and holds its own weights. Past this many, the
@@ -42,12 +43,6 @@ def _one_device_per_core() -> bool:
     except RuntimeError:  # The caller has used JAX already, which fixed its devices.
         return False
     return True
-
-
-def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 # For programs that run once, and so take longer to optimise than to run.

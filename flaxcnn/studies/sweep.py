@@ -42,27 +42,26 @@ class Trial:
     config: Config
     run: Run
 
-    @property
-    def _note(self) -> Path:
-        """Beside the run folder: the outcome of a trial that leaves no finished run."""
-        return self.run.path.with_suffix(".json")
-
     def write_note(self, **outcome: Any) -> None:
-        self._note.parent.mkdir(parents=True, exist_ok=True)
-        files.write_json(self._note, outcome | {"config": dataclasses.asdict(self.config)})
+        self.run.path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_json(_note(self.run), outcome | {"config": dataclasses.asdict(self.config)})
 
-    def outcome(self) -> dict[str, Any] | None:
-        """Its figures or its divergence; None while it has yet to end."""
-        if self.run.is_finished():
-            return {
-                "record": self.run.record(),
-                "history": self.run.history(),
-                **(self.run.summary() or {}),
-            }
-        note = files.read_json(self._note) if self._note.exists() else None
-        return (
-            note if note and not recipe_differences(validate(note["config"]), self.config) else None
-        )
+    def has_ended(self) -> bool:
+        outcome = _outcome(self.run)
+        return bool(outcome and not recipe_differences(validate(outcome["config"]), self.config))
+
+
+def _note(run: Run) -> Path:
+    """Beside the run folder: the outcome of a trial that leaves no finished run."""
+    return run.path.with_suffix(".json")
+
+
+def _outcome(run: Run) -> dict[str, Any] | None:
+    """A trial's figures or its divergence; None while it has yet to end."""
+    if run.is_finished():
+        facts = {"config": run.config(), "record": run.record(), "history": run.history()}
+        return facts | (run.summary() or {})
+    return files.read_json(_note(run)) if _note(run).exists() else None
 
 
 def sweep(
@@ -77,6 +76,7 @@ def sweep(
 ) -> None:
     """`train.time_limit` is for the whole sweep, and `seed` is each row's first seed."""
     study = run_config_file(study_file, "get_study")
+    seeds = study.seeds if seeds is None else seeds
     trials = _trials(study, workdir, overrides or {}, seeds, only)
     own = _share(trials, shard)
     if dry_run:
@@ -85,22 +85,28 @@ def sweep(
     _claim_folder(workdir, study)
     started = time.monotonic()
     for number, trial in enumerate(own, 1):
-        if trial.outcome() and not trial.run.is_finished():
+        if trial.has_ended():
             continue
         say(f"\n[{number}/{len(own)}] {trial.row.name}, seed {trial.config.seed}", "bold")
         if not _run(study, trial, time.monotonic() - started):
             break
         jax.clear_caches()  # Programs stay in the cache on disk, where later runs find them.
-    results = [
-        table.Result(row, [(t.config, t.outcome()) for t in trials if t.row is row])
-        for row in study.rows
-    ]
+    # The table is of all that the folder holds, whichever rows and seeds were asked for now.
+    planned = {trial.run.path for trial in trials}
+    results = [table.Result(row, _outcomes(workdir / row.name, planned)) for row in study.rows]
     with filelock.FileLock(workdir / claim.LOCK):
         table.write(study, [result for result in results if result.trials], workdir)
 
 
+def _outcomes(folder: Path, planned: set[Path]) -> list[dict[str, Any] | None]:
+    found = {path.with_suffix("") for path in folder.glob("seed*")}
+    return [
+        _outcome(Run(path)) for path in sorted(found | {p for p in planned if p.parent == folder})
+    ]
+
+
 def _trials(
-    study: Study, workdir: Path, overrides: dict[str, Any], seeds: int | None, only: str | None
+    study: Study, workdir: Path, overrides: dict[str, Any], seeds: int, only: str | None
 ) -> list[Trial]:
     names = [row.name for row in study.rows]
     if len(set(names)) < len(names) or not all(
@@ -109,7 +115,6 @@ def _trials(
         raise UserError(
             "Rows name their folders, so each needs its own name of letters and digits."
         )
-    seeds = study.seeds if seeds is None else seeds
     if seeds < 1:
         raise UserError(f"--seeds must be at least 1, not {seeds}.")
     trials = []
@@ -147,9 +152,8 @@ def _share(trials: list[Trial], shard: str | None) -> list[Trial]:
 def _claim_folder(workdir: Path, study: Study) -> None:
     workdir.mkdir(parents=True, exist_ok=True)
     marker = workdir / MARKER
-    if not marker.exists() and any(
-        not p.name.startswith(".") and p != marker for p in workdir.iterdir()
-    ):
+    # In this order: another shard writes the marker before anything else.
+    if any(workdir.glob("[!.]*")) and not marker.exists():
         raise UserError(f"{workdir} is not empty and is not a sweep. Use another --workdir.")
     with filelock.FileLock(workdir / claim.LOCK):
         if not marker.exists():
@@ -161,7 +165,7 @@ def _claim_folder(workdir: Path, study: Study) -> None:
 def _run(study: Study, trial: Trial, seconds_used: float) -> bool:
     """False if the time is up."""
     config = trial.config
-    if config.train.time_limit is not None and not trial.run.is_finished():
+    if config.train.time_limit is not None:
         if (left := config.train.time_limit - seconds_used) <= 0:
             return False
         config = dataclasses.replace(
@@ -179,7 +183,7 @@ def _run(study: Study, trial: Trial, seconds_used: float) -> bool:
         )
         return True
     try:
-        return train(config, trial.run.path)["finished"]
+        return train(config, trial.run.path, alone=True)["finished"]
     except Diverged as error:
         say(f"Diverged at step {error.step}; carrying on.", "yellow")
         trial.write_note(diverged_at=error.step)
@@ -199,7 +203,7 @@ def _show_plan(study: Study, trials: list[Trial]) -> None:
             utilization = CPU_UTILIZATION if job.devices.is_cpu else ACCELERATOR_UTILIZATION
             rate = rate or utilization * peak_flops(job.devices, 0.3)
         macs, images = jobs[key]
-        is_done = trial.outcome() is not None
+        is_done = trial.has_ended()
         epochs = 0 if is_done or study.kind == "measure" else config.train.epochs
         seconds = (2 if config.model.frozen else 6) * macs * images * epochs / rate
         total += seconds

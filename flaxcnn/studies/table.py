@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from flaxcnn import files
-from flaxcnn.config import Config
 from flaxcnn.reports.csv_text import safe_cell
 from flaxcnn.reports.terminal import print_line, print_table
 from flaxcnn.studies import plots
@@ -44,16 +43,16 @@ MEASURES = {
 @dataclass(frozen=True)
 class Result:
     row: Row
-    # Each seed's config, and its outcome if it has ended.
-    trials: list[tuple[Config, dict[str, Any] | None]]
+    # Each seed's outcome, if it has ended.
+    trials: list[dict[str, Any] | None]
 
     @property
     def outcomes(self) -> list[dict[str, Any]]:
-        return [outcome for _, outcome in self.trials if outcome and "diverged_at" not in outcome]
+        return [outcome for outcome in self.trials if outcome and "diverged_at" not in outcome]
 
     @property
     def diverged(self) -> int:
-        return sum("diverged_at" in (outcome or ()) for _, outcome in self.trials)
+        return sum("diverged_at" in (outcome or ()) for outcome in self.trials)
 
     def values(self, measure: str, first: "Result") -> list[float]:
         if measure == "gap":
@@ -74,7 +73,7 @@ class Result:
         if not trains:
             return f"{len(data['classes'])} classes, {record['environment']['device']}"
         return (
-            f"{self.trials[0][0].train.epochs} epochs on {sum(data['train_counts']):,} of "
+            f"{self.outcomes[0]['epochs']} epochs on {sum(data['train_counts']):,} of "
             f"{Path(data['source']).name}; {data['held_out']} ({sum(data['test_counts']):,})"
         )
 
@@ -156,6 +155,6 @@ def _notes(study: Study, results: Sequence[Result], first: Result) -> list[str]:
     candidates = [result for result in results if result.outcomes and not result.diverged]
     if study.kind == "select" and candidates:
         best = max(candidates, key=lambda result: statistics.mean(result.values("top1", first)))
-        so_far = "" if all(o for result in results for _, o in result.trials) else " so far"
+        so_far = "" if all(all(result.trials) for result in results) else " so far"
         notes.append(f"Best on the validation split{so_far}: {best.row.name}")
     return notes

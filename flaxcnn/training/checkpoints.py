@@ -78,9 +78,12 @@ class Checkpoints:
             with self._explaining_failure():
                 self._manager.wait_until_finished()
 
+    def exist(self) -> bool:
+        return any(self._folder.glob("*"))
+
     def restore(self, shapes: Callable[[], TrainState]) -> tuple[TrainState, Progress] | None:
         """The newest checkpoint that is whole, on the host; None if there is none."""
-        if not any(self._folder.glob("*")):
+        if not self.exist():
             return None
         damaged = []
         for step in sorted(self._manager.all_steps(), reverse=True):

@@ -60,8 +60,16 @@ def locked(run: Run) -> Iterator[None]:
 def begin(run: Run, config: Config, record: dict[str, Any], dataset: Dataset) -> None:
     run.write_json("run", record)
     run.write_json("config", dataclasses.asdict(config))
+    run.write_arrays("trained_on", {"digests": dataset.train.digests})
     if dataset.train.names:
         run.write_json("split", {"train": dataset.train.names, "held_out": dataset.test.names})
+
+
+def note_location(run: Run, record: dict[str, Any]) -> None:
+    """Record where a finished run's data has moved to, so that `evaluate` finds it."""
+    old = run.record()
+    if old["data"]["source"] != record["data"]["source"]:
+        run.write_json("run", old | {"data": record["data"]})
 
 
 def _has_work(run: Run) -> bool:

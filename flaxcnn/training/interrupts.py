@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from flaxcnn.runtime.cluster import Ballot
+from flaxcnn.runtime import cluster
 from flaxcnn.training.job import Job
 
 
@@ -18,8 +18,9 @@ class Interrupts:
         self.signal: int | None = None
         self._earlier_handlers: dict[int, Any] = {}
         self._train = job.config.train
-        self._ballot = Ballot(job.devices)
+        self._ballot = cluster.Ballot(job.devices)
         self._started = started
+        self._owes_save = False
         self._last_save = time.monotonic()
 
     def __enter__(self) -> "Interrupts":
@@ -45,17 +46,22 @@ class Interrupts:
         now = time.monotonic()
         limit = self._train.time_limit
         out_of_time = may_time_out and limit is not None and now - self._started >= limit
-        due = now - self._last_save >= self._train.checkpoint_seconds
-        stop, save = self._ballot.vote(self.signal is not None or out_of_time, due)
-        if due:
+        is_due = now - self._last_save >= self._train.checkpoint_seconds
+        self._vote(self.signal is not None or out_of_time, is_due)
+        save, self._owes_save = self._owes_save, False
+        if save or is_due:
             self._last_save = now
-        if stop:
-            raise Stop
         return save
 
     def during_pass(self) -> None:
         """Only a signal ends an evaluation: with a short time limit, none would ever finish."""
-        if self._ballot.vote(self.signal is not None, False)[0]:
+        self._vote(self.signal is not None, False)
+
+    def _vote(self, stop: bool, save: bool) -> None:
+        """In a cluster the answer is to the previous vote, so a save may be agreed mid-pass."""
+        stop, save = self._ballot.vote(stop, save and cluster.is_leader())
+        self._owes_save |= save
+        if stop:
             raise Stop
 
     def pass_on_signal(self) -> None:

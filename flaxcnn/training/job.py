@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from flaxcnn.config import Config
+from flaxcnn.console import say
 from flaxcnn.data import augment, sources
 from flaxcnn.data.dataset import Dataset, Images
 from flaxcnn.data.pipeline import Order
@@ -37,6 +38,7 @@ class Job:
     costs: costs.Costs
     # The part of the variables that does not start at random.
     pretrained: Variables
+    split_seed: int
 
     @classmethod
     def prepare(cls, config: Config) -> "Job":
@@ -46,25 +48,29 @@ class Job:
             config.precision, config.runtime, train.batch_size, train.accumulate
         )
         start = load_pretrained(options)
+        earlier = start.run if start else None
+        # An earlier run's split, so that what it trained on is not held out now.
+        split_seed = earlier.record()["data"]["split_seed"] if earlier else config.seed
+        split_seed = split_seed if config.data.split_seed is None else config.data.split_seed
         if start:
             data = sources.load_dataset(
-                config.data,
-                config.seed,
-                channels=len(start.mean),
-                interpolation=start.interpolation,
+                config.data, split_seed, channels=len(start.mean), interpolation=start.interpolation
             )
-            spec = ModelSpec(
-                options, data.classes, data.framing, start.mean, start.std, start.small_stem
-            )
+            inputs = start.mean, start.std, start.small_stem
         else:
-            data = sources.load_dataset(config.data, config.seed)
-            mean, std = _pixel_statistics(data.train.images)
-            small_stem = min(data.framing.size) <= LARGEST_SMALL_IMAGE
-            spec = ModelSpec(options, data.classes, data.framing, mean, std, small_stem)
+            data = sources.load_dataset(config.data, split_seed)
+            is_small = min(data.framing.size) <= LARGEST_SMALL_IMAGE
+            inputs = *_pixel_statistics(data.train.images), is_small
+        if earlier and (seen := earlier.count_trained_on(data.test.digests)):
+            say(
+                f"{earlier.path} trained on {seen:,} of the held-out images, which flatters the score.",
+                "yellow",
+            )
+        spec = ModelSpec(options, data.classes, data.framing, *inputs)
         measured = costs.measure(spec)
         _check_combination(config, spec, measured)
         pretrained = start.fitted_to(measured.shapes, spec.classes) if start else {}
-        return cls(config, devices, data, spec, measured, pretrained)
+        return cls(config, devices, data, spec, measured, pretrained, split_seed)
 
     @property
     def model(self) -> Classifier:
@@ -115,6 +121,7 @@ class Job:
                 "image_size": list(data.framing.size),
                 "channels": data.framing.channels,
                 "held_out": data.held_out,
+                "split_seed": self.split_seed,
                 "train_fingerprint": data.train.fingerprint,
                 "test_fingerprint": data.test.fingerprint,
                 "skipped": [dataclasses.asdict(file) for file in data.skipped],
@@ -153,6 +160,10 @@ def _pixel_statistics(images: Images) -> tuple[tuple[float, ...], tuple[float, .
 
 def _check_combination(config: Config, spec: ModelSpec, measured: costs.Costs) -> None:
     model, layers = Classifier(spec), measured.shapes["params"].get("backbone", {})
+    if config.model.frozen_layers and config.model.name not in registry.BUILT_IN:
+        raise UserError(
+            "model.frozen_layers is for built-in models. Use model.frozen for your own."
+        )
     for name in config.model.frozen_layers:
         if not any(is_frozen(layer, (name,)) for layer in layers):
             raise UserError(

@@ -10,7 +10,8 @@ import jax
 
 from flaxcnn.inference.scoring import Evaluation
 from flaxcnn.reports import screen
-from flaxcnn.reports.progress import duration, showing
+from flaxcnn.reports.formatting import duration
+from flaxcnn.reports.progress import showing
 from flaxcnn.reports.tensorboard import Events
 from flaxcnn.runs import Run
 from flaxcnn.runtime import cluster

@@ -1,7 +1,7 @@
 """Optimizers with PyTorch's semantics, and learning-rate schedules."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,6 @@ MUON_RMS = 0.2
 # Newton-Schulz iterations are most of Muon's cost. Three, as in airbench, leave only weak
 # directions short of full size.
 MUON_ITERATIONS = 3
-
-
-class Hyper(NamedTuple):
-    """Traced float32 scalars, so that runs which differ only in them share a compiled program."""
-
-    learning_rate: jax.Array
-    weight_decay: jax.Array
 
 
 def schedule(

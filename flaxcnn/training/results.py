@@ -55,7 +55,12 @@ def publish(job: Job, run: Run, state: TrainState, summary: dict[str, Any]) -> N
     """The summary follows the model, since it is what marks a run as finished."""
     if cluster.is_leader():
         variables = jax.device_get(state.evaluated)
-        save_model(run.model, SavedModel(job.spec, variables, job.config.precision))
+        save_model(
+            run.model,
+            SavedModel(
+                job.spec, variables, job.config.precision, summary["step"] / job.total_steps
+            ),
+        )
         run.write_json("summary", summary)
         refresh_report(run, running=False)
 

@@ -1,5 +1,7 @@
 """The training step. One definition serves one device or many hosts."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,8 @@ from jax import lax
 from flaxcnn.data.augment import Augmented, augment
 from flaxcnn.metrics import Metrics
 from flaxcnn.models.classifier import Variables
+from flaxcnn.models.registry import BUILT_IN
+from flaxcnn.ops.lowering import CPU
 from flaxcnn.training.job import Job
 from flaxcnn.training.optimizer import make_optimizer, schedule
 from flaxcnn.training.state import Settings, TrainState
@@ -30,6 +34,22 @@ class Step:
     # The size that this stage of the run trains at.
     size: tuple[int, int]
 
+    def _scan(self, function: Callable[[Any, Any], Any], carry: Any, parts: Any) -> tuple[Any, Any]:
+        """`lax.scan`, written out where a loop is not needed or would be slow.
+
+        In any loop on a CPU, even one that JAX unrolls, the gradient of a stock convolution is
+        some 40 times slower.
+        """
+        length = len(jax.tree.leaves(parts)[0])
+        is_tuned = self.job.spec.options.name in BUILT_IN and self.job.devices.lowering >= CPU
+        if length > 1 and (is_tuned or not self.job.devices.is_cpu):
+            return lax.scan(function, carry, parts)
+        outputs = []
+        for index in range(length):
+            carry, output = function(carry, jax.tree.map(operator.itemgetter(index), parts))
+            outputs.append(output)
+        return carry, jax.tree.map(lambda *each: jnp.stack(each), *outputs)
+
     def run_block(
         self, state: TrainState, settings: Settings, resident: jax.Array | None, block: Batch
     ) -> tuple[TrainState, jax.Array]:
@@ -39,7 +59,7 @@ class Step:
             inputs, labels = batch
             return self(state, settings, inputs if resident is None else resident[inputs], labels)
 
-        return lax.scan(step, state, block)
+        return self._scan(step, state, block)
 
     def __call__(
         self, state: TrainState, settings: Settings, inputs: jax.Array, labels: jax.Array
@@ -100,7 +120,7 @@ class Step:
         # Every pass takes every n-th image, so that it too is spread over all devices.
         parts = jax.tree.map(lambda x: x.reshape(-1, passes, *x.shape[1:]).swapaxes(0, 1), batch)
         start = variables, jax.tree.map(jnp.zeros_like, params), Metrics.empty()
-        return lax.scan(one_pass, start, (parts, jax.random.split(key, passes)))[0]
+        return self._scan(one_pass, start, (parts, jax.random.split(key, passes)))[0]
 
     def _loss(
         self,

@@ -9,8 +9,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from flaxcnn import console
-from flaxcnn.config import Config, validate
+from flaxcnn.config import Config, recipe, validate
 from flaxcnn.config_files import load_config
+from flaxcnn.data import sources
 from flaxcnn.errors import UserError
 from flaxcnn.reports import screen
 from flaxcnn.runs import Run
@@ -30,41 +31,62 @@ LONG_RUN_MACS = 10**14
 
 
 def train(
-    config: ConfigDict | Mapping[str, Any] | Config | str | Path, workdir: str | Path
+    config: ConfigDict | Mapping[str, Any] | Config | str | Path,
+    workdir: str | Path,
+    *,
+    alone: bool = False,
 ) -> dict[str, Any]:
     """Train in `workdir`, or carry on where it stopped, and return the summary.
 
-    `config` may also be a config file or the name of a shipped one.
+    `config` may also be a config file or the name of a shipped one. With `alone`, a process that a
+    launcher started as one of several does not join the others.
     """
     started = time.monotonic()
     config = validate(load_config(config) if isinstance(config, str | Path) else config)
     run = Run(Path(workdir).expanduser())
-    cluster.join()
-    claim.check_folder(run, config)
-    job = Job.prepare(config)
-    record = job.record(run.path.resolve().name)
+    if not alone:
+        cluster.join()
     with ExitStack() as stack:
-        with cluster.leader_decides():
-            if cluster.is_leader():
-                stack.enter_context(claim.locked(run))
-                # Again: another process may have used the folder while the data was read.
-                claim.check_folder(run, config)
-                claim.check_data(run, record)
-        if cluster.anywhere(cluster.is_leader() and run.is_finished()):
-            if cluster.is_leader():
-                console.say(f"{run.path} has finished already.")
-                results.complete_report(run)
+        with cluster.failing_together():
+            job = _claim(run, config, stack)
+        cluster.require_same(
+            job and (recipe(config), job.dataset.train.fingerprint, job.dataset.test.fingerprint),
+            "The processes differ in their config, their data or their view of the run folder.",
+        )
+        if job is None:
+            _say(f"{run.path} has finished already.")
             return run.summary() or {}
-        if cluster.is_leader():
+        with explaining_out_of_memory(), Interrupts(job, started) as interrupts:
+            summary = _train(job, run, interrupts, started)
+        interrupts.pass_on_signal()
+        return summary
+
+
+def _claim(run: Run, config: Config, stack: ExitStack) -> Job | None:
+    """Check everything, and only then take the folder. None if the run has finished."""
+    claim.check_folder(run, config)
+    if run.is_finished() and not sources.exists(config.data.source):
+        return None
+    job = Job.prepare(config)
+    if cluster.is_leader():
+        record = job.record(run.path.resolve().name)
+        stack.enter_context(claim.locked(run))
+        # Again: another process may have used the folder while the data was read.
+        claim.check_folder(run, config)
+        claim.check_data(run, record)
+        if run.is_finished():
+            claim.note_location(run, record)
+            results.complete_report(run)
+        else:
             claim.begin(run, config, record, job.dataset)
             screen.show_start(record, run.config(), str(run.path))
             _warn_of_slow_devices(job)
-        with explaining_out_of_memory(), Interrupts(job, started) as interrupts:
-            return _train(job, run, interrupts, started)
+    return None if run.is_finished() else job
 
 
 def _train(job: Job, run: Run, interrupts: Interrupts, started: float) -> dict[str, Any]:
     checkpoints = Checkpoints(run.checkpoints)
+    cluster.require_same(checkpoints.exist(), "Every process must see the same run folder.")
     if restored := checkpoints.restore(lambda: state_shapes(job)):
         state, progress = job.devices.replicate(restored[0]), restored[1]
         _say(f"Resuming from step {progress.step:,} of {job.total_steps:,}.")
@@ -98,7 +120,6 @@ def _train(job: Job, run: Run, interrupts: Interrupts, started: float) -> dict[s
         _say(f"Report  {run.report}")
     else:
         _say(f"Stopped at step {progress.step:,} of {job.total_steps:,}. The same command resumes.")
-        interrupts.pass_on_signal()
     return summary
 
 

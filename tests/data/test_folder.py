@@ -222,3 +222,9 @@ def test_find_images(photos, monkeypatch):
     for nothing in "none", "b/*.jpg", "gone/*":
         with pytest.raises(UserError, match="Found no images"):
             find(nothing)
+
+
+def test_a_sweep_among_the_photos_is_not_a_class(photos, load):
+    root = photos({"cats": 3, "dogs": 3, "runs/study": 3})
+    (root / "runs/study/sweep.json").write_text("{}")
+    assert load(root).classes == ("cats", "dogs")

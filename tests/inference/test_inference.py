@@ -197,3 +197,36 @@ def test_a_users_module_trains_and_predicts_without_its_code(tmp_path, photos, c
         expected.label,
         pytest.approx(expected.probability, abs=0.02),
     )
+
+
+def test_scoring_images_that_were_trained_on_never_passes_in_silence(tmp_path, capsys):
+    photos, run = helpers.write_digit_photos(tmp_path / "photos", 10), tmp_path / "run"
+    summary = helpers.train(run, {"data.source": photos})
+    moved = shutil.move(photos, tmp_path / "moved")
+    assert helpers.train(run, {"data.source": photos}) == summary
+    assert "has gone" in cli(capsys, "evaluate", run)[2]
+    assert "trained on 24 of these 30" in cli(capsys, "evaluate", run, "--data", moved)[2]
+    helpers.train(run, {"data.source": moved})
+    assert json.loads(cli(capsys, "evaluate", run, "--json")[1])["examples"] == 6
+
+    further = {"data.source": moved, "model.pretrained": run, "seed": 1}
+    assert Run(run).count_trained_on(helpers.job(further).dataset.test.digests) == 0
+    helpers.job(further | {"data.split_seed": 1})
+    assert "flatters" in capsys.readouterr().err
+
+
+def test_an_unfinished_model_says_so(tmp_path, capsys):
+    helpers.train(tmp_path, {"train.time_limit": 1e-6})
+    flaxcnn.load(tmp_path)
+    assert "stopped at 3% of its run" in capsys.readouterr().err
+
+
+def test_odd_names_are_printed_as_text(finished_run, photos, capsys):
+    shutil.copy(photos / "0/0.png", photos / "0/caf\udce9\t.png")
+    assert r"caf\udce9\t.png" in cli(capsys, "predict", finished_run, photos / "0")[1]
+
+
+def test_channels_first_is_not_taken_for_three_images(tmp_path, photos):
+    helpers.train(tmp_path / "run", {"data.source": photos, "train.time_limit": 1e-6})
+    with pytest.raises(flaxcnn.UserError, match="channels first"):
+        flaxcnn.load(tmp_path / "run").predict(np.zeros((3, 8, 8), np.uint8))

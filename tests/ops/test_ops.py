@@ -13,6 +13,7 @@ from flaxcnn.config import RuntimeConfig
 from flaxcnn.ops import channels, product
 from flaxcnn.ops.chunks import scan_chunks
 from flaxcnn.ops.conv import conv
+from flaxcnn.ops.lowering import ACCELERATOR, CPU, PLAIN
 from flaxcnn.ops.norm import batch_norm
 from flaxcnn.ops.pool import max_pool
 from flaxcnn.ops.winograd import Winograd
@@ -59,7 +60,7 @@ def check_conv(shape, features, size, stride, depthwise=False, dtype="float32", 
     operation = partial(conv, stride=stride, padding=size // 2, training=training)
     lowering = Devices.choose(dtype, RuntimeConfig()).lowering
     actual = tuned(partial(operation, lowering=lowering), images, kernel, dtype=dtype)
-    expected = in_float64(partial(operation, lowering="plain"), images, kernel)
+    expected = in_float64(partial(operation, lowering=PLAIN), images, kernel)
     assert_close(actual, expected, BOUNDS[dtype, training])
 
 
@@ -99,9 +100,7 @@ def test_convolution_of_any_shape(shape, size, stride, depthwise):
 def test_winograd_at_sizes_where_it_is_seldom_chosen(tile, image):
     images, kernel = normal(2, *image, 3), normal(3, 3, 3, 4)
     actual = tuned(partial(product.convolve, Winograd(image, tile)), images, kernel)
-    assert_close(
-        actual, in_float64(partial(conv, padding=1, lowering="plain"), images, kernel), 1e-5
-    )
+    assert_close(actual, in_float64(partial(conv, padding=1, lowering=PLAIN), images, kernel), 1e-5)
 
 
 @given(st.integers(1, 40), st.floats(0.1, 50))
@@ -117,19 +116,19 @@ def test_chunks_visit_every_image_once(count, size):
 def test_max_pool_matches_pytorch_even_on_ties(size, stride, padding, image):
     torch = pytest.importorskip("torch")
     images = normal(2, *image, 3).round() - 3
-    pool = partial(max_pool, size=size, stride=stride, padding=padding, lowering="cpu")
+    pool = partial(max_pool, size=size, stride=stride, padding=padding, lowering=CPU)
     output, gradient = tuned(pool, images)
     theirs = torch.tensor(images, requires_grad=True)
     pooled = torch.max_pool2d(theirs.permute(0, 3, 1, 2), size, stride, padding).permute(0, 2, 3, 1)
     pooled.backward(torch.tensor(normal(*output.shape, seed=1)))
     np.testing.assert_array_equal(output, pooled.detach())
     np.testing.assert_allclose(gradient, theirs.grad, atol=1e-6)
-    np.testing.assert_array_equal(output, pool(images, lowering="plain"))
+    np.testing.assert_array_equal(output, pool(images, lowering=PLAIN))
     program = jax.jit(partial(value_and_gradients, pool)).lower(images).as_text()
     assert "scatter" not in program
 
 
-@pytest.mark.parametrize("lowering", ["cpu", "accelerator"])
+@pytest.mark.parametrize("lowering", [CPU, ACCELERATOR])
 @pytest.mark.parametrize(("activation", "groups"), [(None, 1), ("relu", 2), ("relu6", 1)])
 def test_batch_norm(lowering, activation, groups):
     inputs = normal(4, 5, 6, 3) + 1, normal(3) * 4, normal(3, seed=2)
@@ -137,13 +136,13 @@ def test_batch_norm(lowering, activation, groups):
     def normalized(*inputs, lowering):
         return batch_norm(*inputs, activation=activation, groups=groups, lowering=lowering)[0]
 
-    expected = tuned(partial(normalized, lowering="plain"), *inputs)
+    expected = tuned(partial(normalized, lowering=PLAIN), *inputs)
     assert_close(tuned(partial(normalized, lowering=lowering), *inputs), expected, 1e-5)
 
 
 def test_grouped_batch_norm_normalises_each_part_alone():
     images = normal(4, 5, 6, 3) + np.float32([0, 0, 9, 9])[:, None, None, None]
-    outputs = batch_norm(images, np.ones(3), np.zeros(3), groups=2, lowering="cpu")[0]
+    outputs = batch_norm(images, np.ones(3), np.zeros(3), groups=2, lowering=CPU)[0]
     np.testing.assert_allclose(np.reshape(outputs, (2, -1, 3)).mean(axis=1), 0, atol=1e-4)
 
 
@@ -153,5 +152,5 @@ def test_grouped_batch_norm_normalises_each_part_alone():
 )
 def test_operations_whose_gradients_are_channel_sums(operation, shapes):
     inputs = [normal(4, 5, 6, 3), *(normal(*shape) for shape in shapes)]
-    expected = tuned(partial(operation, lowering="plain"), *inputs)
-    assert_close(tuned(partial(operation, lowering="cpu"), *inputs), expected, 1e-5)
+    expected = tuned(partial(operation, lowering=PLAIN), *inputs)
+    assert_close(tuned(partial(operation, lowering=CPU), *inputs), expected, 1e-5)

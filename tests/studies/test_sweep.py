@@ -62,7 +62,9 @@ def test_shards_make_one_table_and_divergence_is_recorded(sweep, tmp_path):
     assert "2 diverged" in (out / "table.md").read_text()
     assert r"Top-1 \%" in (out / "table.tex").read_text()
     assert len(list(out.glob("*.png"))) == 3
-    assert "epoch" not in sweep()[2]
+    table = (out / "table.csv").read_text()
+    assert "epoch" not in sweep("--only=slow", "--seeds=1")[2]
+    assert (out / "table.csv").read_text() == table
     assert "another recipe" in sweep("--config.train.epochs=2")[2]
 
 

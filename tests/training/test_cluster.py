@@ -12,14 +12,16 @@ from tests.helpers import assert_same_run, finish, wait_for
 STREAMED = {"data.device_gb": 0, "data.cache_gb": 0}
 
 
-def start_pair(folder, overrides=None):
+def start_pair(folder, overrides=None, only_second=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PLATFORMS": "cpu"}
     return [
         helpers.start_training(
-            folder, overrides, cluster | {"JAX_PROCESS_ID": rank, "JAX_NUM_CPU_DEVICES": "1"}
+            folder,
+            (overrides or {}) | ((only_second or {}) if rank == "1" else {}),
+            cluster | {"JAX_PROCESS_ID": rank, "JAX_NUM_CPU_DEVICES": "1"},
         )
         for rank in "01"
     ]
@@ -57,6 +59,18 @@ def test_resident_data_survives_a_preemption_and_a_kill(tmp_path, finished_run):
         finish(process)
     assert helpers.summary(tmp_path)["examples"] == 359
     assert_same_run(tmp_path, finished_run, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("only_second", "message"),
+    [
+        ({"data.train_examples": 500}, "processes differ"),
+        ({"data.source": "absent"}, "could not start"),
+    ],
+)
+def test_processes_that_disagree_all_stop(tmp_path, only_second, message):
+    leader, _ = [finish(process, 1) for process in start_pair(tmp_path, None, only_second)]
+    assert message in leader
 
 
 @pytest.mark.parametrize("workers", [0, 2])

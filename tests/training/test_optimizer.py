@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flaxcnn.config import OptimizerConfig
-from flaxcnn.training.optimizer import MUON_RMS, Hyper, make_optimizer, schedule
+from flaxcnn.training.optimizer import MUON_RMS, make_optimizer, schedule
 
 SHAPES = {
     "backbone": {"kernel": (3, 3, 8, 16), "scale": (16,)},
@@ -33,7 +33,7 @@ def train(config, rates=RATES, decay=0.05, parts=("backbone", "head")):
     params = random_tree(0, parts)
     state = make_optimizer(config, 0.0, 0.0).init(params)
     for seed, rate in enumerate(rates, 1):
-        hyper = Hyper(np.float32(rate), np.float32(decay))
+        hyper = np.float32(rate), np.float32(decay)
         params, state = step(config, hyper, params, state, random_tree(seed, parts))
     return jax.device_get(params)
 

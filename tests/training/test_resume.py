@@ -13,6 +13,9 @@ import pytest
 from flaxcnn import UserError
 from flaxcnn.errors import Diverged
 from flaxcnn.runs import Run
+from flaxcnn.runtime.cluster import Ballot
+from flaxcnn.training import results
+from flaxcnn.training.interrupts import Interrupts
 from flaxcnn.training.trainer import Trainer
 from tests import helpers
 from tests.helpers import assert_same_run, checkpoint_steps, finish, start_training, wait_for
@@ -170,3 +173,19 @@ def test_divergence_names_its_step_and_keeps_a_good_checkpoint(tmp_path):
     with pytest.raises(Diverged) as without_checkpoints:
         helpers.train(tmp_path / "../unsaved", wild)
     assert without_checkpoints.value.step <= raised.value.step + 1
+
+
+def test_a_signal_as_the_run_ends_is_passed_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "samples", lambda *_: signal.raise_signal(signal.SIGTERM) or {})
+    with pytest.raises(SystemExit):
+        helpers.train(tmp_path)
+    assert Run(tmp_path).is_finished()
+
+
+def test_a_save_agreed_during_an_evaluation_still_happens(monkeypatch):
+    answers = [[False, False]]
+    monkeypatch.setattr(Ballot, "vote", lambda _, *flags: answers.append(flags) or answers.pop(0))
+    interrupts = Interrupts(helpers.job(EVERY_STEP), time.monotonic())
+    assert not interrupts.after_steps(True)
+    interrupts.during_pass()
+    assert interrupts.after_steps(True)

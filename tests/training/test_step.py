@@ -90,6 +90,7 @@ def test_first_steps_of_resnet18_match_pytorch(tmp_path):
     [
         {"runtime.devices": 1},
         {"runtime.lowering": "plain"},
+        {"runtime.forms": ("padded_channels", "shifted_pool", "fused_norm")},
         {"data.device_gb": 0},
         {"runtime.steps_per_dispatch": 2},
     ],
