@@ -77,8 +77,12 @@ class Forward:
         on_batch: Callable[[int], None] = lambda done: None,
     ) -> np.ndarray:
         """One of the `Outputs`, with exactly one row per image."""
-        parts = []
+        count, done, rows = images.shape[0], 0, np.empty(0)
         for outputs in self.batches(variables, images, workers, flip):
-            parts.append(self.devices.fetch(getattr(outputs, output)))
-            on_batch(min(len(parts) * self.batch_size, images.shape[0]))
-        return np.concatenate(parts)[: images.shape[0]]
+            part = self.devices.fetch(getattr(outputs, output))[: count - done]
+            if not done:
+                rows = np.empty((count, *part.shape[1:]), part.dtype)
+            rows[done : done + len(part)] = part
+            done += len(part)
+            on_batch(done)
+        return rows

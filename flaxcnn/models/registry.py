@@ -72,9 +72,8 @@ REGISTERED: dict[str, type[nn.Module]] = {}
 def register_model(name: str, module: type[nn.Module]) -> None:
     """Make a Linen module of your own available as `model.name`.
 
-    It gets normalised NHWC images and, if it takes it, `train`. With a `num_classes` field
-    it returns logits; without one it returns a feature map, and gets the standard head. A `dtype`
-    field receives the precision, and fields named after `model.*` options receive those that were changed.
+    It gets normalised NHWC images and, if it takes it, `train`. With a `num_classes` field it
+    returns logits; without one it returns a feature map, and gets the standard head.
     """
     if name in BUILT_IN:
         raise UserError(f"{name!r} is a built-in model. Register yours under another name.")

@@ -29,6 +29,12 @@ def start() -> bool:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     # Before JAX starts its threads, each of which would otherwise take an arena of its own.
     keep_freed_memory()
+    # LLVM would unroll loops over 32 channels or fewer in place of vectorising them, which is up
+    # to 20 times slower. XLA takes this option from the environment alone, and skips unknown keys.
+    if "xla_backend_extra_options" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = (
+            f"{flags} --xla_backend_extra_options=xla_cpu_disable_loop_unrolling"
+        )
     return _one_device_per_core()
 
 

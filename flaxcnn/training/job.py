@@ -63,7 +63,7 @@ class Job:
             inputs = *_pixel_statistics(data.train.images), is_small
         if earlier and (seen := earlier.count_trained_on(data.test.digests)):
             say(
-                f"{earlier.path} trained on {seen:,} of the held-out images, which flatters the score.",
+                f"{earlier.path} trained on {seen:,} of the held-out images, flattering the score.",
                 "yellow",
             )
         spec = ModelSpec(options, data.classes, data.framing, *inputs)
