@@ -74,7 +74,7 @@ class DataConfig:
     # Evaluate on this share of the training set, leaving any test set unread. None uses the
     # source's own held-out set, or 0.2 where it has none.
     validation_fraction: float | None = option(None, above=0, below=1)
-    # None follows `seed`.
+    # None follows `seed`, or the run that `model.pretrained` names.
     split_seed: int | None = option(None, least=0, below=2**32)
     # Keep only these classes.
     classes: tuple[str, ...] | None = None

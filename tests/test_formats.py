@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 
 import flaxcnn
@@ -26,12 +25,13 @@ def test_a_newer_format_is_refused(run_copy, file, use):
 
 def test_a_stored_run_of_version_1_evaluates_and_resumes(tmp_path):
     run = Run(shutil.copytree(STORED, tmp_path / "run"))
-    (stored_row,) = run.history()
-    assert evaluate(run.path)["loss"] == pytest.approx(stored_row["test_loss"], rel=1e-4)
-    config = run.config()
-    config["train"]["time_limit"] = None
-    assert flaxcnn.train(config, run.path)["finished"]
-    first, second = run.history()
-    assert first["train_loss"] == stored_row["train_loss"]
-    assert second["step"] == 2 * first["step"]
-    assert np.isfinite(second["test_loss"])
+    assert evaluate(run.path)["loss"] == pytest.approx(run.summary()["loss"], rel=1e-4)
+    assert flaxcnn.train(run.config(), run.path) == Run(STORED).summary()
+    assert "Finished" in run.report.read_text()
+
+    # As if it had been killed after its first checkpoint.
+    (run.path / "summary.json").unlink()
+    shutil.rmtree(run.checkpoints / "2")
+    shutil.rmtree(run.model)
+    flaxcnn.train(run.config(), run.path)
+    helpers.assert_same_run(run.path, STORED, tolerance=1e-4)

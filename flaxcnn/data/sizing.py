@@ -14,13 +14,22 @@ _HEADERS = 256
 _STRIDE = 32
 
 
-def image_size(config: DataConfig, listing: Listing) -> tuple[int, int]:
+def image_size(config: DataConfig, listing: Listing, enlarge: bool) -> tuple[int, int]:
+    """`enlarge` is for weights that were trained on large images and do badly on small ones."""
     if isinstance(config.image_size, int):
         return config.image_size, config.image_size
     if config.image_size:
         return config.image_size
-    if listing.shape:
-        return listing.shape[:2]
+    height, width = listing.shape[:2] if listing.shape else _median_shape(listing, config.auto_size)
+    scale = config.auto_size / math.sqrt(height * width)
+    if not enlarge and (listing.shape or scale >= 1):
+        return height, width
+    step = min(_STRIDE, config.auto_size)
+    height, width = (step * max(1, round(side * scale / step)) for side in (height, width))
+    return height, width
+
+
+def _median_shape(listing: Listing, fallback: int) -> tuple[int, int]:
     shapes = []
     keys = listing.keys[~listing.is_held_out]
     for key in keys[:: math.ceil(len(keys) / _HEADERS)]:
@@ -28,11 +37,6 @@ def image_size(config: DataConfig, listing: Listing) -> tuple[int, int]:
         with contextlib.suppress(UnreadableImage):
             shapes.append(upright_shape(listing.originals.read(key)))
     if not shapes:
-        return config.auto_size, config.auto_size
+        return fallback, fallback
     height, width = (statistics.median_low(sides) for sides in zip(*shapes, strict=True))
-    scale = config.auto_size / math.sqrt(height * width)
-    if scale >= 1:
-        return height, width
-    step = min(_STRIDE, config.auto_size)
-    height, width = (step * max(1, round(side * scale / step)) for side in (height, width))
     return height, width

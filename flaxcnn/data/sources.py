@@ -28,6 +28,7 @@ def load_dataset(
     *,
     channels: int | None = None,
     interpolation: Literal["bilinear", "bicubic"] = "bilinear",
+    enlarge: bool = False,
 ) -> Dataset:
     """`channels` overrides the source's own: 1 for grey arrays, and 3 for all else."""
     seed = seed if config.split_seed is None else config.split_seed
@@ -40,7 +41,7 @@ def load_dataset(
 
     is_grey = listing.shape is not None and listing.shape[2] == 1
     framing = Framing(
-        sizing.image_size(config, listing),
+        sizing.image_size(config, listing, enlarge),
         channels or (1 if is_grey else 3),
         config.resize,
         config.crop_fraction,

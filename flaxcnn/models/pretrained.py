@@ -32,6 +32,8 @@ class Pretrained:
     small_stem: bool = False
     # None for ImageNet's, whose names timm's files do not give.
     classes: tuple[str, ...] | None = None
+    # None for ImageNet's, which suit any shape of about `data.auto_size` squared pixels.
+    image_size: tuple[int, int] | None = None
     # The flaxcnn run that trained them, if it is at hand.
     run: Run | None = None
 
@@ -89,15 +91,16 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
     spec = saved.spec
     if spec.options.name != options.name:
         raise UserError(f"{name} holds a {spec.options.name}. Set model.name={spec.options.name}.")
-    interpolation, run = spec.framing.interpolation, Run(storage.find_model(path).resolve().parent)
+    run = Run(storage.find_model(path).resolve().parent)
     return Pretrained(
         name,
         saved.variables,
         spec.mean,
         spec.std,
-        interpolation,
+        spec.framing.interpolation,
         spec.small_stem,
         spec.classes,
+        spec.framing.size,
         run if run.exists() else None,
     )
 

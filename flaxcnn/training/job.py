@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flaxcnn.config import Config
+from flaxcnn.config import Config, DataConfig
 from flaxcnn.console import say
 from flaxcnn.data import augment, sources
 from flaxcnn.data.dataset import Dataset, Images
@@ -19,7 +19,7 @@ from flaxcnn.errors import UserError, suggest
 from flaxcnn.models import costs, registry
 from flaxcnn.models.classifier import Classifier, Variables
 from flaxcnn.models.layers import is_frozen
-from flaxcnn.models.pretrained import load_pretrained
+from flaxcnn.models.pretrained import Pretrained, load_pretrained
 from flaxcnn.models.spec import LARGEST_SMALL_IMAGE, ModelSpec
 from flaxcnn.runs import RUN_FORMAT
 from flaxcnn.runtime.devices import Devices
@@ -48,24 +48,18 @@ class Job:
             config.precision, config.runtime, train.batch_size, train.accumulate
         )
         start = load_pretrained(options)
-        earlier = start.run if start else None
-        # An earlier run's split, so that what it trained on is not held out now.
-        split_seed = earlier.record()["data"]["split_seed"] if earlier else config.seed
-        split_seed = split_seed if config.data.split_seed is None else config.data.split_seed
+        split_seed = config.data.split_seed
+        if split_seed is None:
+            # An earlier run's split, so that what it trained on is not held out now.
+            earlier = start and start.run
+            split_seed = earlier.record()["data"]["split_seed"] if earlier else config.seed
         if start:
-            data = sources.load_dataset(
-                config.data, split_seed, channels=len(start.mean), interpolation=start.interpolation
-            )
+            data = _load_for(start, config.data, split_seed)
             inputs = start.mean, start.std, start.small_stem
         else:
             data = sources.load_dataset(config.data, split_seed)
             is_small = min(data.framing.size) <= LARGEST_SMALL_IMAGE
             inputs = *_pixel_statistics(data.train.images), is_small
-        if earlier and (seen := earlier.count_trained_on(data.test.digests)):
-            say(
-                f"{earlier.path} trained on {seen:,} of the held-out images, flattering the score.",
-                "yellow",
-            )
         spec = ModelSpec(options, data.classes, data.framing, *inputs)
         measured = costs.measure(spec)
         _check_combination(config, spec, measured)
@@ -140,6 +134,23 @@ class Job:
                 | {package: importlib.metadata.version(package) for package in PACKAGES},
             },
         }
+
+
+def _load_for(start: Pretrained, options: DataConfig, split_seed: int) -> Dataset:
+    """The data in the form that the weights were trained on."""
+    data = sources.load_dataset(
+        dataclasses.replace(options, image_size=options.image_size or start.image_size),
+        split_seed,
+        channels=len(start.mean),
+        interpolation=start.interpolation,
+        enlarge=True,
+    )
+    if start.run and (seen := start.run.count_trained_on(data.test.digests)):
+        say(
+            f"{start.name} trained on {seen:,} of the held-out images, flattering the score.",
+            "yellow",
+        )
+    return data
 
 
 def _pixel_statistics(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -1,6 +1,7 @@
 """Telling the user and the run folder how training goes."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -30,7 +31,7 @@ class Journal:
         self.progress = progress
         self._job, self._run = job, run
         self._wall_origin = started - progress.wall_seconds
-        self._last_report = started - SECONDS_BETWEEN_REPORTS / 2
+        self._last_report = -math.inf
         self._show: Callable[[int, str], None] = lambda done, text: None
         self._events: Events | None = None
         self._profile = ExitStack()

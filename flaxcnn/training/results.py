@@ -65,6 +65,21 @@ def publish(job: Job, run: Run, state: TrainState, summary: dict[str, Any]) -> N
         refresh_report(run, running=False)
 
 
+def final_scores(
+    trainer: Trainer, run: Run, state: TrainState, evaluation: Evaluation
+) -> dict[str, Any]:
+    """Also writes what the report shows of the last evaluation."""
+    scores = evaluation.scores()
+    if trainer.job.config.train.score_training_set:
+        clean = trainer.evaluate(state, trainer.job.dataset.train)
+        scores["clean_train_top1"] = clean.scores()["top1"]
+    pictures = samples(trainer, state, evaluation)
+    if cluster.is_leader():
+        run.write_arrays("predictions", evaluation.predictions())
+        run.write_arrays("samples", pictures)
+    return scores
+
+
 def samples(trainer: Trainer, state: TrainState, evaluation: Evaluation) -> dict[str, Any]:
     """The pictures of the report. Every process takes part."""
     job, test = trainer.job, trainer.job.dataset.test

@@ -26,8 +26,8 @@ from flaxcnn.training.loop import Loop
 from flaxcnn.training.state import initial_state, state_shapes
 from flaxcnn.training.trainer import Trainer
 
-# About half an hour on a laptop.
-LONG_RUN_MACS = 10**14
+# Several minutes on a laptop.
+LONG_RUN_MACS = 5e13
 
 
 def train(
@@ -103,16 +103,7 @@ def _train(job: Job, run: Run, interrupts: Interrupts, started: float) -> dict[s
         if cluster.is_leader() and progress.history:
             results.refresh_report(run, running=False)
         raise
-    scores = None
-    if evaluation:
-        scores = evaluation.scores()
-        if job.config.train.score_training_set:
-            clean = trainer.evaluate(loop.state, job.dataset.train)
-            scores["clean_train_top1"] = clean.scores()["top1"]
-        pictures = results.samples(trainer, loop.state, evaluation)
-        if cluster.is_leader():
-            run.write_arrays("predictions", evaluation.predictions())
-            run.write_arrays("samples", pictures)
+    scores = results.final_scores(trainer, run, loop.state, evaluation) if evaluation else None
     checkpoints.wait()
     summary = results.summarize(job, journal.progress_now(), scores)
     results.publish(job, run, loop.state, summary)
@@ -136,12 +127,9 @@ def _warn_of_slow_devices(job: Job) -> None:
             "bold yellow",
         )
     # A backward pass is twice a forward one.
-    passes = (
-        1
-        if job.caches_features
-        else job.config.train.epochs * (1 if job.config.model.frozen else 3)
-    )
-    if job.devices.is_cpu and job.costs.macs * len(job.dataset.train) * passes > LONG_RUN_MACS:
+    passes = job.config.train.epochs * (1 if job.config.model.frozen else 3)
+    macs = job.costs.macs * len(job.dataset.train) * (1 if job.caches_features else passes)
+    if job.devices.is_cpu and macs > LONG_RUN_MACS:
         console.say(
             "This is a long run, and it is on a CPU. For a shorter one lower train.epochs; "
             "Ctrl-C saves, and the same command resumes, on a GPU too.",

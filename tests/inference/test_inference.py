@@ -14,6 +14,7 @@ from flaxcnn.inference.gradcam import grad_cam
 from flaxcnn.models import registry, storage
 from flaxcnn.models.classifier import Classifier
 from flaxcnn.runs import Run
+from flaxcnn.training import results
 from flaxcnn.training.state import initial_state
 from tests import helpers
 from tests.helpers import cli
@@ -230,3 +231,12 @@ def test_channels_first_is_not_taken_for_three_images(tmp_path, photos):
     helpers.train(tmp_path / "run", {"data.source": photos, "train.time_limit": 1e-6})
     with pytest.raises(flaxcnn.UserError, match="channels first"):
         flaxcnn.load(tmp_path / "run").predict(np.zeros((3, 8, 8), np.uint8))
+
+
+def test_the_report_is_there_while_training(tmp_path, monkeypatch):
+    pages, publish = [], results.publish
+    monkeypatch.setattr(
+        results, "publish", lambda *a: pages.append(Run(tmp_path).report.read_text()) or publish(*a)
+    )
+    helpers.train(tmp_path)
+    assert "In progress" in pages[0]

@@ -51,9 +51,10 @@ def test_a_local_file_brings_its_own_preprocessing_and_must_fit(tmp_path):
     save_file(theirs.state_dict(), tmp_path / "weights.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3}}))
     options = {"model.name": "resnet18", "model.pretrained": tmp_path / "weights.safetensors"}
+    options["data.classes"] = "0", "1"
     job = helpers.job(options | {"model.width": 1})
     assert job.spec.mean == (0.5,) * 3
-    assert job.spec.framing.channels == 3
+    assert (job.spec.framing.size, job.spec.framing.channels) == ((224, 224), 3)
     ours = job.pretrained["params"]["backbone"]["layer2.0"]["downsample.0"]["kernel"]
     np.testing.assert_array_equal(
         ours[0, 0].T, theirs.layer2[0].downsample[0].weight.detach()[..., 0, 0]
