@@ -114,7 +114,7 @@ def track(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
 def _read_index(path: Path) -> dict[str, list] | None:
     try:
         return files.read_json(path)
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, UserError):
         return None
 
 

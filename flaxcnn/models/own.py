@@ -7,7 +7,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from flaxcnn.config import ModelConfig
 from flaxcnn.errors import UserError
 from flaxcnn.models.registry import REGISTERED
 from flaxcnn.models.spec import ModelSpec
@@ -20,13 +19,10 @@ def gives_logits(name: str) -> bool:
 
 def build(spec: ModelSpec, dtype: Any) -> nn.Module:
     module = REGISTERED[spec.options.name]
-    # Only options that were changed: a field such as `width` may mean something of its own.
-    defaults = dataclasses.asdict(ModelConfig(spec.options.name))
-    changed = {k: v for k, v in dataclasses.asdict(spec.options).items() if v != defaults[k]}
-    offered = changed | {"num_classes": len(spec.classes), "dtype": dtype}
-    return module(
-        **{f.name: offered[f.name] for f in dataclasses.fields(module) if f.name in offered}
-    )
+    # Not width or depth: ours are multipliers, and a module's own are usually counts.
+    offered = {"num_classes": len(spec.classes), "dtype": dtype, "dropout": spec.options.dropout}
+    names = [field.name for field in dataclasses.fields(module)]
+    return module(**{name: offered[name] for name in names if offered.get(name) is not None})
 
 
 def call(module: nn.Module, images: jax.Array, train: bool) -> jax.Array:

@@ -122,7 +122,7 @@ def test_unknown_sources(npz, load, tmp_path):
         ("cifar-100", "Did you mean 'cifar100'"),
         (tmp_path / "dta.npz", "Did you mean .*data.npz"),
         (tmp_path / "no/such/folder", "does not exist. Use digits"),
-        ("", "does not exist"),
+        ("", "needs your images"),
         (tmp_path / "labels.csv", "not a kind of data"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -176,5 +176,5 @@ def test_heic_needs_its_extra(monkeypatch):
     assert error(read_image(buffer.getvalue(), FRAMING), PICTURE) < 8
     images._with_heif.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(UnreadableImage, match=r"flaxcnn\[heic\]"):
+    with pytest.raises(UnreadableImage, match=r"\.\[heic\]"):
         read_image(buffer.getvalue(), FRAMING)

@@ -127,7 +127,7 @@ def test_a_damaged_shard(prepare, load):
     [
         ("fashion_mnst", "Did you mean 'fashion_mnist'"),
         ("", "Write tfds:NAME"),
-        ("mnist", r"flaxcnn\[tfds\]"),
+        ("mnist", "tfds extra"),
     ],
 )
 def test_datasets_that_are_not_here(load, monkeypatch, name, message):
