@@ -1,9 +1,11 @@
 """Asynchronous Orbax checkpoints that any number and kind of devices can read."""
 
 import dataclasses
+import errno
 import functools
 import json
 import logging
+import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ from flaxcnn.errors import Diverged, UserError
 from flaxcnn.training.state import TrainState
 
 KEPT = 2
+SPARE_BYTES = 2**20
 
 
 @dataclass
@@ -70,6 +73,10 @@ class Checkpoints:
             state=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(facts)
         )
         with self._explaining_failure():
+            # Asked first, since a write that fails midway fills the log with TensorStore's errors.
+            needed = sum(array.nbytes for array in arrays.values()) + SPARE_BYTES
+            if shutil.disk_usage(self._folder.parent).free < needed:
+                raise OSError(errno.ENOSPC, "No space left on device")
             self._manager.save(progress.step, args=items, force=True)
         self._saved_step = progress.step
 

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import time
+import types
 
 import numpy as np
 import pytest
@@ -189,3 +190,10 @@ def test_a_save_agreed_during_an_evaluation_still_happens(monkeypatch):
     assert not interrupts.after_steps(True)
     interrupts.during_pass()
     assert interrupts.after_steps(True)
+
+
+def test_a_full_disk_is_noticed_before_writing(stopped, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    with pytest.raises(UserError, match="the disk is full"):
+        helpers.train(stopped, EVERY_STEP)
+    assert sorted(path.name for path in (stopped / "checkpoints").iterdir()) == ["1", "2"]
