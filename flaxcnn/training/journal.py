@@ -56,11 +56,15 @@ class Journal:
             self._mark = time.monotonic()
             yield
 
-    def after_steps(self, steps: range, compile_seconds: float) -> None:
-        progress, now = self.progress, time.monotonic()
-        progress.step = steps.stop
-        progress.step_seconds += now - self._mark - compile_seconds
+    def count_step_time(self, compile_seconds: float = 0.0) -> None:
+        now = time.monotonic()
+        self.progress.step_seconds += now - self._mark - compile_seconds
         self._mark = now
+
+    def after_steps(self, steps: range, compile_seconds: float) -> None:
+        progress = self.progress
+        progress.step = steps.stop
+        self.count_step_time(compile_seconds)
         self._dispatches += 1
         if self._job.config.runtime.profile and self._dispatches == FIRST_PROFILED:
             self._profile.enter_context(jax.profiler.trace(self._run.path / "profile"))

@@ -50,7 +50,7 @@ class Loop:
                 self.state, losses = self.trainer.advance(self.state, steps, block)
                 self._unchecked.append((steps, losses))
                 # Reading the losses one block late keeps the device busy.
-                self._check_losses(leave=1 if steps.stop < end else 0)
+                self._check_losses(leave=0 if steps.stop == end or compile_seconds else 1)
                 self.journal.after_steps(steps, compile_seconds)
                 if self.interrupts.after_steps(may_time_out=steps.stop < job.total_steps):
                     self._save()
@@ -68,7 +68,9 @@ class Loop:
         return evaluation
 
     def _save(self) -> None:
-        self._check_losses(leave=0)
+        if self._unchecked:
+            self._check_losses(leave=0)
+            self.journal.count_step_time()
         self.checkpoints.save(self.state, self.journal.progress_now())
 
     def _check_losses(self, leave: int) -> None:
