@@ -72,7 +72,7 @@ def _plain(
 
 def _one_and(x: jax.Array) -> jax.Array:
     """1 and `x` on a new axis before the channels, so that one pass gives two sums."""
-    return x[..., None, :] * np.float32([[0], [1]]) + np.float32([[1], [0]])
+    return x[..., None, :] * np.array([[0], [1]], "f4") + np.array([[1], [0]], "f4")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -23,7 +23,7 @@ COMPILATION_CACHE_BYTES = 4 * 2**30
 @functools.cache
 def start() -> bool:
     """Prepare the process, once. True if the CPU devices are cores that flaxcnn chose to use."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("programs")))
         jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -39,7 +39,7 @@ def start() -> bool:
 
 
 def _one_device_per_core() -> bool:
-    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or (
+    chosen_by_user = jax.config.values["jax_num_cpu_devices"] > 0 or (
         "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     )
     if chosen_by_user or jax.distributed.is_initialized():
