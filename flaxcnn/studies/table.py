@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from flaxcnn import files
 from flaxcnn.reports.csv_text import safe_cell
+from flaxcnn.reports.formatting import counted
 from flaxcnn.reports.terminal import print_line, print_table
 from flaxcnn.studies import plots
 from flaxcnn.studies.study import Row, Study
@@ -73,7 +74,7 @@ class Result:
         if not trains:
             return f"{len(data['classes'])} classes, {record['environment']['device']}"
         return (
-            f"{self.outcomes[0]['epochs']} epochs on {sum(data['train_counts']):,} of "
+            f"{counted(self.outcomes[0]['epochs'], 'epoch')} on {sum(data['train_counts']):,} of "
             f"{Path(data['source']).name}; {data['held_out']} ({sum(data['test_counts']):,})"
         )
 

@@ -45,9 +45,9 @@ def test_running_out_of_memory_says_what_to_change(tmp_path, monkeypatch):
         helpers.train(tmp_path)
 
 
-def test_a_step_that_cannot_fit_on_a_cpu_is_refused(tmp_path):
+def test_a_step_that_cannot_fit_on_a_cpu_is_refused(tmp_path, monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("needs a CPU backend")
-    huge = {"train.batch_size": 2**20, "data.image_size": 64, "data.train_examples": 10}
+    monkeypatch.setattr("flaxcnn.host.memory_limit", lambda: 100_000)
     with pytest.raises(UserError, match=r"a step needs .* GiB"):
-        helpers.train(tmp_path, huge | {"model.name": "vgg", "model.depth": 0.1, "model.width": 1})
+        helpers.train(tmp_path)

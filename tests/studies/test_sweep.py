@@ -55,7 +55,7 @@ def test_shards_make_one_table_and_divergence_is_recorded(sweep, tmp_path):
     )
     assert float(slow["change"]) == pytest.approx(float(slow["top1"]) - float(good["top1"]))
     assert (good["top1_claimed"], wild["top1"], wild["diverged"]) == ("0.5", "", "2")
-    assert good["schedule"].startswith("1 epochs on")
+    assert good["schedule"].startswith("1 epoch on")
     assert (
         len({Run(path).record()["data"]["test_fingerprint"] for path in out.glob("good/*/")}) == 1
     )
