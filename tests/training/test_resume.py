@@ -62,9 +62,11 @@ def test_a_signal_saves_and_exits(tmp_path, number):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start_training(tmp_path, endless)
     wait_for(Run(tmp_path).history, process)
-    with pytest.raises(UserError, match="Another process"):
-        helpers.train(tmp_path, endless)
-    process.send_signal(number)
+    try:
+        with pytest.raises(UserError, match="Another process"):
+            helpers.train(tmp_path, endless | ONE_STEP)
+    finally:
+        process.send_signal(number)
     output = finish(process, 128 + number)
     assert "Traceback" not in output
     stopped = helpers.summary(tmp_path)
