@@ -1,16 +1,15 @@
 """Each contender prepares a piece of work that takes a batch through a model, and waits for it."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flaxcnn.studies.timing import Work
+
 CLASSES = 100
-# Returns the number of images that it handled.
-Work = Callable[[], int]
 
 
 @dataclass(frozen=True)

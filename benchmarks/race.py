@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-from benchmarks.contenders import Work
+from flaxcnn.studies.timing import Work, rate
 
 _work: Work
 
@@ -25,8 +25,6 @@ def _prepare(make_work: Callable[[], Work]) -> float:
 
 
 def _rate(seconds: float) -> float:
-    from flaxcnn.studies.timing import rate
-
     return rate(_work, seconds)
 
 

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxcnn.ops.chunks import largest_divisor
 from flaxcnn.ops.lowering import Lowering
-
-
-def terms_for(length: int, most: int) -> int:
-    return max(terms for terms in range(1, most + 1) if length % terms == 0)
 
 
 def add_up(function: Callable[..., jax.Array], terms: list[list[jax.Array]]) -> jax.Array:
@@ -37,7 +34,7 @@ def channel_sum(
         values = function(*(array.astype(jnp.float32) for array in arrays))
         return values.sum(axis=(1, 2) if per_image else (0, 1, 2))
     images, height, width, channels = arrays[0].shape
-    count = terms_for(height * width, most=16)
+    count = largest_divisor(height * width, most=16)
     grouped = [array.reshape(images, -1, count, channels) for array in arrays]
     terms = [[lax.index_in_dim(x, i, 2, keepdims=False) for x in grouped] for i in range(count)]
     return add_up(function, terms).sum(axis=1 if per_image else (0, 1))

@@ -12,6 +12,10 @@ from jax.sharding import PartitionSpec
 BATCH_AXIS = "batch"
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
+
+
 def devices_sharing(batch_size: int) -> int:
     """How many devices of the current mesh each hold a part of such a batch."""
     mesh = jax.sharding.get_abstract_mesh()

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flaxcnn.ops.channels import add_up, terms_for
-from flaxcnn.ops.chunks import scan_chunks
+from flaxcnn.ops.channels import add_up
+from flaxcnn.ops.chunks import largest_divisor, scan_chunks
 from flaxcnn.ops.windows import Windows
 
 CHUNK_VALUES = 2**18
@@ -34,7 +34,7 @@ def _backward(
     of_images = windows.spread(
         lambda at, align: align(cotangent).astype(jnp.float32) * kernel[at], cotangent.dtype
     )
-    count = terms_for(windows.output[1], most=8)
+    count = largest_divisor(windows.output[1], most=8)
 
     def of_kernel(*chunks: jax.Array) -> tuple[tuple[()], jax.Array]:
         """Each tap reads the whole chunk, which therefore has to stay in the cache."""

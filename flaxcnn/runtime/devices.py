@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from flaxcnn import host
 from flaxcnn.config import RuntimeConfig
 from flaxcnn.errors import UserError, suggest
-from flaxcnn.ops.chunks import BATCH_AXIS
+from flaxcnn.ops.chunks import BATCH_AXIS, largest_divisor
 from flaxcnn.ops.lowering import FORMS, PLAIN, Lowering, tuned_lowering
 from flaxcnn.runtime import settings
 
@@ -47,7 +47,7 @@ class Devices:
             raise UserError(f"runtime.devices is {count}, but JAX sees {len(available)}.")
         if batch_size:
             if devices_are_cores and available[0].platform == "cpu" and not runtime.devices:
-                count = max(n for n in range(1, count + 1) if batch_size // passes % n == 0)
+                count = largest_divisor(batch_size // passes, most=count)
             _check_shared(batch_size, count, passes)
         if precision == "auto":
             precision = "bfloat16" if settings.has_bfloat16(available[0]) else "float32"

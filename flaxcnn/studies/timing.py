@@ -4,16 +4,19 @@ import statistics
 import time
 from collections.abc import Callable
 
+# Does some work, waits for it, and returns how many units that was.
+Work = Callable[[], int]
 
-def rate(work: Callable[[], int], seconds: float) -> float:
-    """Units per second, from repeating `work` for at least that long. It returns its units."""
+
+def rate(work: Work, seconds: float) -> float:
+    """Units per second, from repeating `work` for at least that long."""
     units, started = 0, time.perf_counter()
     while not units or time.perf_counter() - started < seconds:
         units += work()
     return units / (time.perf_counter() - started)
 
 
-def median_rate(work: Callable[[], int], seconds: float) -> float:
+def median_rate(work: Work, seconds: float) -> float:
     """Like `rate`, after a warm-up, with as many calls in every process of a cluster."""
     from flaxcnn.runtime.cluster import anywhere
 

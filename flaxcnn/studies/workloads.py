@@ -3,18 +3,16 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
 
 import jax
 
 from flaxcnn.inference.forward import Forward
 from flaxcnn.models.classifier import Variables
 from flaxcnn.runtime.devices import Devices
+from flaxcnn.studies.timing import Work
 from flaxcnn.training.job import Job
 from flaxcnn.training.state import initial_state
 from flaxcnn.training.trainer import Trainer
-
-Work = Callable[[], int]
 
 
 class Workloads:

@@ -83,7 +83,8 @@ def final_scores(
 def samples(trainer: Trainer, state: TrainState, evaluation: Evaluation) -> dict[str, Any]:
     """The pictures of the report. Every process takes part."""
     job, test = trainer.job, trainer.job.dataset.test
-    predicted, confidence = (evaluation.predictions()[key] for key in ("predicted", "confidence"))
+    predictions = evaluation.predictions()
+    predicted, confidence = predictions["predicted"], predictions["confidence"]
 
     def group(name: str, chosen: np.ndarray) -> dict[str, Any]:
         return {

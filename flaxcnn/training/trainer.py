@@ -1,4 +1,4 @@
-"""A job's compiled programs and its data on the devices. It knows nothing of files or clocks."""
+"""A job's compiled programs and its data on the devices."""
 
 import functools
 import math
@@ -14,6 +14,7 @@ from flaxcnn.data import pipeline
 from flaxcnn.data.dataset import Images, Split
 from flaxcnn.inference.forward import Forward
 from flaxcnn.inference.scoring import Evaluation
+from flaxcnn.ops.chunks import largest_divisor
 from flaxcnn.reports.progress import counting
 from flaxcnn.training.job import Job
 from flaxcnn.training.state import Settings, TrainState
@@ -48,7 +49,7 @@ class Trainer:
             return 1
         # A divisor of the epoch saves compiling a second program for its remainder.
         steps = self.job.order.steps_per_epoch
-        divisor = max(n for n in range(1, MOST_STEPS_PER_DISPATCH + 1) if steps % n == 0)
+        divisor = largest_divisor(steps, MOST_STEPS_PER_DISPATCH)
         return divisor if divisor >= 8 else min(steps, MOST_STEPS_PER_DISPATCH)
 
     @contextmanager
