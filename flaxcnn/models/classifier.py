@@ -9,7 +9,7 @@ import numpy as np
 
 from flaxcnn.errors import UserError
 from flaxcnn.models import own
-from flaxcnn.models.layers import Layers, dense
+from flaxcnn.models.layers import Layers
 from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.ops.lowering import PLAIN, Lowering
@@ -56,6 +56,9 @@ class Classifier(nn.Module):
 
     def classify(self, features: jax.Array, train: bool = False, dropout: Any = 0.0) -> jax.Array:
         if self.has_head:
+            if self.flattens and self.head.hidden_units:
+                # That layer holds most of such a model's weights.
+                features = features.astype(self.dtype)
             return self.head(features, self._layers(train, dropout))
         if features.shape[1] != len(self.spec.classes):
             raise UserError(
@@ -92,8 +95,8 @@ class Head(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         if self.hidden_units:
-            x = nn.relu(dense(x, self.hidden_units, "hidden"))
-        return dense(layers.dropout(x, "dropout"), self.classes, "output")
+            x = nn.relu(layers.dense(x, self.hidden_units, "hidden"))
+        return layers.dense(layers.dropout(x, "dropout"), self.classes, "output")
 
 
 def pixel_statistics(spec: ModelSpec) -> dict[str, np.ndarray]:

@@ -1,5 +1,7 @@
 """The layers that models are built from. They carry precision, lowering and training mode."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +36,9 @@ class Layers:
         options = {"use_bias": not self.batch_norm} | options
         return Conv(features, size, self.lowering, name=name, **options)(x, self.train)
 
+    def dense(self, x: jax.Array, features: int, name: str) -> jax.Array:
+        return Dense(features, self.lowering, name=name)(x)
+
     def norm(self, x: jax.Array, name: str, activation: norm.Activation = None) -> jax.Array:
         if not self.batch_norm:
             return norm.activate(x, activation)
@@ -45,6 +50,10 @@ class Layers:
         if min(x.shape[1:3]) + 2 * padding < size:
             return x
         return pool.max_pool(x, size=size, stride=stride, padding=padding, lowering=self.lowering)
+
+    def conv_pool(self, x: jax.Array, features: int, size: int, name: str) -> jax.Array:
+        """`max_pool(conv(...))`, but faster."""
+        return self.conv(x, features, size, name, pooled=min(x.shape[1:3]) >= 2)
 
     def average_pool(self, x: jax.Array) -> jax.Array:
         return channels.image_mean(x, lowering=self.lowering)
@@ -67,6 +76,8 @@ class Conv(nn.Module):
     lowering: Lowering
     stride: int = 1
     depthwise: bool = False
+    # Followed by a 2x2 max-pool, which commutes with the bias.
+    pooled: bool = False
     use_bias: bool = False
     kernel_init: Any = HE_NORMAL
 
@@ -76,18 +87,26 @@ class Conv(nn.Module):
         kernel = parameter(
             self, "kernel", self.kernel_init, self.size, self.size, inputs, self.features
         )
-        x = conv.conv(
-            x,
-            kernel,
-            stride=self.stride,
-            padding=self.size // 2,
-            lowering=self.lowering,
-            training=train,
-        )
+        unpooled = functools.partial(conv.conv, stride=self.stride, padding=self.size // 2)
+        convolve: Callable[..., jax.Array] = conv.conv_pool if self.pooled else unpooled
+        x = convolve(x, kernel, lowering=self.lowering, training=train)
         if not self.use_bias:
             return x
         bias = parameter(self, "bias", nn.initializers.zeros, self.features)
         return channels.add_bias(x, bias, lowering=self.lowering)
+
+
+class Dense(nn.Module):
+    """Multiplies in its input's precision, and gives float32."""
+
+    features: int
+    lowering: Lowering
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = parameter(self, "kernel", DENSE_INIT, x.shape[-1], self.features)
+        bias = parameter(self, "bias", nn.initializers.zeros, self.features)
+        return conv.dense(x, kernel, lowering=self.lowering) + bias
 
 
 class BatchNorm(nn.Module):
@@ -143,7 +162,3 @@ def parameter(module: nn.Module, name: str, initializer: Any, *shape: int) -> ja
             f"The weights do not fit the model at {'/'.join(module.path)}. Copy both again."
         )
     return stored
-
-
-def dense(x: jax.Array, features: int, name: str) -> jax.Array:
-    return nn.Dense(features, kernel_init=DENSE_INIT, name=name)(x)

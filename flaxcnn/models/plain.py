@@ -20,10 +20,15 @@ class PlainNet(nn.Module):
             count = self.spec.repeats(len(widths))
             for index in range(1, count + 1):
                 width = self.spec.channels(widths[min(index, len(widths)) - 1])
-                x = layers.conv(x, width, 3, f"conv{stage}.{index}")
-                x = layers.norm(x, f"bn{stage}.{index}", "relu" if index < count else None)
+                conv, norm = f"conv{stage}.{index}", f"bn{stage}.{index}"
+                if index < count:
+                    x = layers.norm(layers.conv(x, width, 3, conv), norm, "relu")
+                elif layers.batch_norm:
+                    x = layers.max_pool(layers.norm(layers.conv(x, width, 3, conv), norm))
+                else:
+                    x = layers.conv_pool(x, width, 3, conv)
             # The last ReLU commutes with the pool, and after it has a quarter of the work.
-            x = nn.relu(layers.max_pool(x))
+            x = nn.relu(x)
             if self.stage_dropout:
                 x = layers.dropout(x, f"dropout{stage}", self.stage_dropout)
         return x

@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from flaxcnn.models.layers import HE_NORMAL, Layers, dense
+from flaxcnn.models.layers import HE_NORMAL, Layers
 from flaxcnn.models.spec import ModelSpec
 
 
@@ -62,9 +62,9 @@ class Block(nn.Module):
             y = layers.norm(y, f"bn{number}", None if last else "relu")
         if self.squeeze:
             squeezed = nn.relu(
-                dense(layers.average_pool(y), y.shape[-1] // self.squeeze, "squeeze")
+                layers.dense(layers.average_pool(y), y.shape[-1] // self.squeeze, "squeeze")
             )
-            y = layers.gate(y, nn.sigmoid(dense(squeezed, y.shape[-1], "excite")))
+            y = layers.gate(y, nn.sigmoid(layers.dense(squeezed, y.shape[-1], "excite")))
         if not self.skip:
             return nn.relu(y)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:

@@ -16,7 +16,7 @@ class Swift(nn.Module):
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         for stage, width in enumerate(map(self.spec.channels, WIDTHS), 1):
             # Pooling before BatchNorm leaves it a quarter of the work.
-            x = layers.max_pool(layers.conv(x, width, 3, f"stage{stage}.conv0"))
+            x = layers.conv_pool(x, width, 3, f"stage{stage}.conv0")
             x = layers.norm(x, f"stage{stage}.bn0", "relu")
             for index in range(1, self.spec.repeats(1) + 1):
                 y = layers.conv(x, width, 3, f"stage{stage}.conv{index}")

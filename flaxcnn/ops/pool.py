@@ -6,10 +6,11 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from flaxcnn.ops.lowering import Lowering
-from flaxcnn.ops.windows import Pair, Windows
+from flaxcnn.ops.windows import Pair, Windows, pad
 
 
 @functools.partial(jax.jit, static_argnames=("size", "stride", "padding", "lowering"))
@@ -27,29 +28,43 @@ def max_pool(
 
 
 def _taps(windows: Windows, images: jax.Array) -> list[jax.Array]:
+    """In float32: on a CPU, every bfloat16 maximum would be rounded again."""
     padded = windows.pad(images, -jnp.inf)
-    return [windows.tap(padded, offset) for offset in windows.offsets]
+    return [windows.tap(padded, offset).astype(jnp.float32) for offset in windows.offsets]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _pool(windows: Windows, images: jax.Array) -> jax.Array:
-    return functools.reduce(lax.max, _taps(windows, images))
+def maxima(windows: Windows, images: jax.Array) -> jax.Array:
+    return functools.reduce(lax.max, _taps(windows, images)).astype(images.dtype)
 
 
-def _forward(windows: Windows, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+def maxima_and_winners(windows: Windows, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Also the index among `windows.offsets` of each maximum."""
     taps = _taps(windows, images)
     pooled = functools.reduce(lax.max, taps)
-    winner = jnp.full(pooled.shape, len(taps) - 1, jnp.uint8)
+    winners = jnp.full(pooled.shape, len(taps) - 1, jnp.uint8)
     for index in reversed(range(len(taps) - 1)):
-        winner = jnp.where(taps[index] == pooled, jnp.uint8(index), winner)
-    return lax.optimization_barrier((pooled, winner))
+        winners = jnp.where(taps[index] == pooled, jnp.uint8(index), winners)
+    return lax.optimization_barrier((pooled.astype(images.dtype), winners))
 
 
-def _backward(windows: Windows, winner: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
-    def won(offset: Pair, align: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        return jnp.where(align(winner) == windows.offsets.index(offset), align(cotangent), 0)
+def to_winners(windows: Windows, winners: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """The gradient of `maxima`."""
+    size = windows.size
+    if (windows.stride, windows.padding) == (size, 0):
+        # Each pixel is in one window at most, so one comparison places everything.
+        indices = np.arange(size**2, dtype=np.uint8).reshape(size, 1, size, 1)
+        won = winners[:, :, None, :, None] == indices
+        covered = [count * size for count in windows.output]
+        images = jnp.where(won, cotangent[:, :, None, :, None], 0).reshape(len(won), *covered, -1)
+        below, right = (side % size for side in windows.image)
+        return pad(images, (0, below), (0, right))
 
-    return (windows.spread(won, cotangent.dtype),)
+    def term(offset: Pair, align: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        share = align(cotangent).astype(jnp.float32)
+        return jnp.where(align(winners) == windows.offsets.index(offset), share, 0)
+
+    return windows.spread(term, cotangent.dtype)
 
 
-_pool.defvjp(_forward, _backward)
+_pool = jax.custom_vjp(maxima, nondiff_argnums=(0,))
+_pool.defvjp(maxima_and_winners, lambda *arguments: (to_winners(*arguments),))

@@ -12,6 +12,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
+from flaxcnn.ops import pool
 from flaxcnn.ops.chunks import as_bits, map_chunks, scan_chunks
 from flaxcnn.ops.windows import Pair, Windows
 
@@ -95,36 +96,47 @@ def _chunk_size(scheme: Scheme, weights: jax.Array) -> float:
     return rows / scheme.rows_per_image
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def convolve(scheme: Scheme, images: jax.Array, kernel: jax.Array) -> jax.Array:
-    return _forward(scheme, images, kernel)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def convolve(
+    scheme: Scheme, pooling: Windows | None, images: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    """With `pooling`, each chunk is max-pooled while it is still in the cache."""
+    return _forward(scheme, pooling, images, kernel)[0]
 
 
 def _forward(
-    scheme: Scheme, images: jax.Array, kernel: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    scheme: Scheme, pooling: Windows | None, images: jax.Array, kernel: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     weights = scheme.kernel(kernel).astype(images.dtype)
 
-    def convolve_chunk(chunk: jax.Array) -> jax.Array:
+    def convolve_chunk(chunk: jax.Array) -> tuple[jax.Array, ...]:
         rows = scheme.input(chunk).astype(chunk.dtype)
-        return scheme.output(_multiply("grd,gdf->grf", rows, weights)).astype(chunk.dtype)
+        outputs = scheme.output(_multiply("grd,gdf->grf", rows, weights))
+        outputs, *winners = pool.maxima_and_winners(pooling, outputs) if pooling else (outputs,)
+        return outputs.astype(chunk.dtype), *winners
 
-    return map_chunks(convolve_chunk, _chunk_size(scheme, weights), images), (images, weights)
+    outputs, *winners = map_chunks(convolve_chunk, _chunk_size(scheme, weights), images)
+    return outputs, (images, weights, *winners)
 
 
 def _backward(
-    scheme: Scheme, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array
+    scheme: Scheme, pooling: Windows | None, saved: tuple[jax.Array, ...], cotangent: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    images, weights = saved
+    images, weights, *winners = saved
 
-    def both_gradients(chunk: jax.Array, chunk_cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def both_gradients(
+        chunk: jax.Array, of_outputs: jax.Array, *winners: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        if pooling:
+            stored = jax.lax.optimization_barrier((*winners, of_outputs))
+            of_outputs = pool.to_winners(pooling, *stored)
         rows = scheme.input(chunk).astype(chunk.dtype)
-        products = scheme.output_transpose(chunk_cotangent).astype(chunk.dtype)
+        products = scheme.output_transpose(of_outputs).astype(chunk.dtype)
         of_chunk = scheme.input_transpose(_multiply("grf,gdf->grd", products, weights))
         return of_chunk.astype(chunk.dtype), _multiply_transposed(rows, products)
 
     size = _chunk_size(scheme, weights)
-    of_images, of_weights = scan_chunks(both_gradients, size, images, cotangent)
+    of_images, of_weights = scan_chunks(both_gradients, size, images, cotangent, *winners)
     return of_images, scheme.kernel_transpose(of_weights)
 
 

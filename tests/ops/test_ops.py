@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from flaxcnn.config import RuntimeConfig
 from flaxcnn.ops import channels, product
 from flaxcnn.ops.chunks import scan_chunks
-from flaxcnn.ops.conv import conv
+from flaxcnn.ops.conv import conv, conv_pool, dense
 from flaxcnn.ops.lowering import ACCELERATOR, CPU, PLAIN
 from flaxcnn.ops.norm import batch_norm
 from flaxcnn.ops.pool import max_pool
@@ -80,6 +80,23 @@ def test_convolution_keeps_its_error_bound(
     check_conv(shape, features, size, stride, depthwise, dtype, training)
 
 
+@pytest.mark.parametrize(
+    ("shape", "features"), [((38, 16, 16, 64), 64), ((10, 33, 32, 3), 64), ((2, 2, 3, 8), 8)]
+)
+def test_convolution_pooled_in_chunks(shape, features):
+    inputs = normal(*shape), normal(3, 3, shape[-1], features)
+    expected = in_float64(partial(conv_pool, lowering=PLAIN), *inputs)
+    assert_close(tuned(partial(conv_pool, lowering=CPU), *inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_dense(dtype):
+    inputs = normal(6, 40), normal(40, 7)
+    expected = in_float64(jnp.matmul, *inputs)
+    actual = tuned(partial(dense, lowering=CPU), *inputs, dtype=dtype)
+    assert_close(actual, expected, BOUNDS.get((dtype, False), 1e-5))
+
+
 def test_seven_by_seven_stem():
     check_conv((2, 15, 18, 3), 8, 7, 2)
 
@@ -99,7 +116,7 @@ def test_convolution_of_any_shape(shape, size, stride, depthwise):
 @pytest.mark.parametrize("image", [(1, 1), (4, 4), (5, 11)])
 def test_winograd_at_sizes_where_it_is_seldom_chosen(tile, image):
     images, kernel = normal(2, *image, 3), normal(3, 3, 3, 4)
-    actual = tuned(partial(product.convolve, Winograd(image, tile)), images, kernel)
+    actual = tuned(partial(product.convolve, Winograd(image, tile), None), images, kernel)
     assert_close(actual, in_float64(partial(conv, padding=1, lowering=PLAIN), images, kernel), 1e-5)
 
 
