@@ -1,5 +1,6 @@
 """Each contender prepares a piece of work that takes a batch through a model, and waits for it."""
 
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,39 +34,45 @@ class Case:
             0, 256, (count, *self.size, self.channels), np.uint8
         )
 
+    def write_source(self, folder: Path, count: int) -> Path:
+        images, labels = self.random_images(count), np.arange(count) % CLASSES
+        source = folder / "random.npz"
+        np.savez(source, x_train=images, y_train=labels, x_test=images[:8], y_test=labels[:8])
+        return source
 
-def flaxcnn_work(case: Case, task: str, overrides: dict[str, Any]) -> Work:
-    """The product's own step. On small images it includes the study's augmentation."""
+
+def options_for(case: Case, source: Path) -> dict[str, Any]:
+    """On small images, with the study's augmentation."""
+    options = {
+        "data.source": source,
+        "model.name": case.model,
+        "precision": case.precision,
+        "train.batch_size": case.batch_size,
+        "optimizer.learning_rate": 1e-3,
+        # PyTorch uses one card.
+        "runtime.devices": 1 if shutil.which("nvidia-smi") else None,
+    }
+    if max(case.size) > 64:
+        options |= {"augment.crop_padding": 0, "augment.color_jitter": 0, "augment.rotation": 0}
+    return options
+
+
+def flaxcnn_workloads(options: dict[str, Any]) -> Any:
     from flaxcnn.config import default_config, validate
     from flaxcnn.config_files import override
     from flaxcnn.studies.workloads import Workloads
     from flaxcnn.training.job import Job
 
+    return Workloads(Job.prepare(validate(override(default_config(), options))))
+
+
+def flaxcnn_work(case: Case, task: str, overrides: dict[str, Any]) -> Work:
+    """The product's own step or forward pass."""
     count = max(CLASSES, case.batch_size * (32 if max(case.size) <= 64 else 8))
-    images, labels = case.random_images(count), np.arange(count) % CLASSES
-    options = {
-        "model.name": case.model,
-        "precision": case.precision,
-        "train.batch_size": case.batch_size,
-        "optimizer.learning_rate": 1e-3,
-        "runtime.devices": 1 if _jax_has_gpu() else None,
-    }
-    if max(case.size) > 64:
-        options |= {"augment.crop_padding": 0, "augment.color_jitter": 0, "augment.rotation": 0}
     with tempfile.TemporaryDirectory() as folder:
-        options["data.source"] = source = Path(folder) / "random.npz"
-        np.savez(source, x_train=images, y_train=labels, x_test=images[:8], y_test=labels[:8])
-        job = Job.prepare(validate(override(default_config(), options | overrides)))
-    return getattr(Workloads(job), task)()
-
-
-def _jax_has_gpu() -> bool:
-    import jax
-
-    from flaxcnn.runtime import settings
-
-    settings.start()
-    return jax.default_backend() == "gpu"
+        source = case.write_source(Path(folder), count)
+        workloads = flaxcnn_workloads(options_for(case, source) | overrides)
+    return getattr(workloads, task)()
 
 
 def torch_work(case: Case, task: str, compiled: bool) -> Work:

@@ -22,6 +22,7 @@ from benchmarks.contenders import Case, flaxcnn_work
 from benchmarks.forms import check_forms
 from benchmarks.race import race
 from benchmarks.versus import PHOTOS, STUDY, versus
+from benchmarks.whole_run import whole_run
 from flaxcnn.ops.lowering import ACCELERATOR
 
 TINY = "baseline:8:8"
@@ -67,6 +68,8 @@ def _tasks(rehearse: bool) -> dict[str, Callable[[], dict[str, Any]]]:
         [TINY] if rehearse else dict.fromkeys(["resnet18:32:128", "hybrid:32:128", *PHOTOS, *STUDY])
     ):
         tasks[f"versus {case}"] = partial(versus, case, "training", peers, 3, seconds)
+        if "whole run" not in tasks:
+            tasks["whole run"] = partial(whole_run, case, 128 if rehearse else 50_000, seconds)
     return tasks
 
 

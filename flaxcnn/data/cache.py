@@ -10,7 +10,6 @@ import errno
 import importlib.util
 import math
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,22 +20,20 @@ from typing import Any, TypeVar
 
 import filelock
 import numpy as np
-import rich.progress
 
-from flaxcnn import console, files
+from flaxcnn import files
 from flaxcnn.data.dataset import Framing, Images
 from flaxcnn.data.images import UnreadableImage, read_image
 from flaxcnn.data.listing import Originals, digest, name_for
 from flaxcnn.data.views import Decoded, Mapped
 from flaxcnn.errors import UserError
 from flaxcnn.host import core_count
+from flaxcnn.progress import track
 
 T = TypeVar("T")
 
 # Raise this when read_image gives other pixels, or the files here change form.
 _VERSION = 1
-_QUIET_SECONDS = 1.0
-_LOG_SECONDS = 15.0
 _NOT_WRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR
 
 
@@ -90,25 +87,6 @@ def locked(folder: Path) -> Iterator[None]:
             f"Cannot write the cache in {folder.parent}: {error.strerror}. Set FLAXCNN_CACHE to a "
             "folder with room, or lower data.cache_gb."
         ) from error
-
-
-def track(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
-    """Show progress once work proves slow: a bar on a terminal, and plain lines in a log."""
-    with ExitStack() as stack:
-        bar = rich.progress.Progress(console=console.progress, transient=True)
-        task = bar.add_task(f"{doing} ({total:,})", total=total)
-        due = time.monotonic() + _QUIET_SECONDS
-        for done, item in enumerate(items, 1):
-            yield item
-            bar.advance(task)
-            if time.monotonic() < due:
-                continue
-            if console.progress.is_terminal:
-                stack.enter_context(bar)
-                due = math.inf
-            else:
-                console.say(f"{doing}: {done:,} of {total:,}")
-                due = time.monotonic() + _LOG_SECONDS
 
 
 def _read_index(path: Path) -> dict[str, list] | None:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from flaxcnn import console, files
-from flaxcnn.data.cache import locked, track
+from flaxcnn.data.cache import locked
 from flaxcnn.data.images import UnreadableImage
 from flaxcnn.data.listing import HELD_OUT_NAMES, Listing, composed, name_for, some_of
 from flaxcnn.errors import UserError, suggest
+from flaxcnn.progress import track
 
 _ANSWER_SECONDS = 5
 

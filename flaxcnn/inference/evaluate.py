@@ -15,8 +15,8 @@ from flaxcnn.inference.predictor import load
 from flaxcnn.inference.scoring import Evaluation, softmax
 from flaxcnn.models import storage
 from flaxcnn.models.spec import ModelSpec
+from flaxcnn.progress import counting
 from flaxcnn.reports import screen
-from flaxcnn.reports.progress import counting
 from flaxcnn.runs import Run
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from flaxcnn.inference.scoring import Evaluation
+from flaxcnn.progress import showing
 from flaxcnn.reports import screen
 from flaxcnn.reports.formatting import duration
-from flaxcnn.reports.progress import showing
 from flaxcnn.reports.tensorboard import Events
 from flaxcnn.runs import Run
 from flaxcnn.runtime import cluster

@@ -15,7 +15,7 @@ from flaxcnn.data.dataset import Images, Split
 from flaxcnn.inference.forward import Forward
 from flaxcnn.inference.scoring import Evaluation
 from flaxcnn.ops.chunks import largest_divisor
-from flaxcnn.reports.progress import counting
+from flaxcnn.progress import counting
 from flaxcnn.training.job import Job
 from flaxcnn.training.state import Settings, TrainState
 from flaxcnn.training.step import Batch, Step

@@ -124,6 +124,6 @@ def test_an_unwritable_cache_is_explained(photos, load, fresh_cache):
 
 
 def test_slow_work_reports_progress(monkeypatch, capsys):
-    monkeypatch.setattr(cache, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("flaxcnn.progress.SECONDS_BETWEEN_LINES", 0)
     assert list(cache.track("abc", 3, "Reading")) == ["a", "b", "c"]
     assert "Reading" in capsys.readouterr().err

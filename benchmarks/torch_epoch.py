@@ -1,0 +1,65 @@
+"""The usual torchvision script: the study's augmentation in DataLoader workers."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from benchmarks import torch_models
+from benchmarks.contenders import CLASSES, Case
+
+
+class Augmented(Dataset):
+    def __init__(self, source: Path) -> None:
+        with np.load(source) as arrays:
+            self.images, self.labels = arrays["x_train"], arrays["y_train"]
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomCrop(self.images.shape[1:3], padding=4),
+                transforms.RandomHorizontalFlip(),
+                transforms.RandomRotation(15),
+                transforms.ColorJitter(0.2, 0.2, 0.2),
+                transforms.ToTensor(),
+                transforms.Normalize(0.5, 0.25),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
+
+
+def images_per_second(case: Case, source: Path) -> float:
+    """Of the second epoch, once the workers run and cuDNN has chosen its kernels."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True
+    model = torch_models.build(case.model, case.size, case.channels, CLASSES)
+    model = model.to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4, fused=True)
+    batches = DataLoader(
+        Augmented(source),
+        case.batch_size,
+        shuffle=True,
+        num_workers=min(8, len(os.sched_getaffinity(0))),
+        pin_memory=device == "cuda",
+        persistent_workers=True,
+    )
+    for _ in range(2):
+        started = time.perf_counter()
+        for images, labels in batches:
+            images = images.to(device, non_blocking=True, memory_format=torch.channels_last)
+            with torch.autocast(device, torch.bfloat16, enabled=case.precision == "bfloat16"):
+                logits = model(images)
+            loss = torch.nn.functional.cross_entropy(logits.float(), labels.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        loss.item()
+    return len(batches.dataset) / (time.perf_counter() - started)
