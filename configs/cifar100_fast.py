@@ -11,9 +11,9 @@ from flaxcnn import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.data.source = "cifar100"
-    config.model.name = "swift"
-    config.augment.update(crop_padding=2, color_jitter=0.0, rotation=0.0)
-    config.optimizer.update(name="muon", learning_rate=0.01, weight_decay=0.1)
-    config.optimizer.update(momentum=0.8, nesterov=True, schedule="linear", warmup=0.05)
-    config.train.update(epochs=4, batch_size=384, label_smoothing=0.2, evaluate_every=100)
+    config.model.update(name="swift_lean", activation="hard_gelu", identity_init=True)
+    config.augment.update(alternate_flip=True, crop_padding=1, color_jitter=0.0, rotation=0.0)
+    config.optimizer.update(name="normalized_muon", learning_rate=0.09, weight_decay=0.0)
+    config.optimizer.update(momentum=0.7, nesterov=True, schedule="linear", warmup=0.03)
+    config.train.update(epochs=7, batch_size=256, label_smoothing=0.3, evaluate_every=100)
     return config

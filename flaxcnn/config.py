@@ -50,6 +50,10 @@ class ModelConfig:
     skips: bool = True
     # None keeps the model's own choice.
     batch_norm: bool | None = None
+    # Of the backbone. MobileNetV2's ReLU is capped at 6.
+    activation: Literal["relu", "hard_gelu"] = "relu"
+    # Start each convolution by passing its input on, which shortens short runs.
+    identity_init: bool = False
     # Saves two all-reduces per layer, but makes the result depend on the device count.
     per_device_batch_norm: bool = False
     # Multipliers on the blocks per stage and on the channels.
@@ -93,6 +97,8 @@ class DataConfig:
 class AugmentConfig:
     # Mirror half of the images.
     flip: bool = True
+    # Mirror each image in every other epoch, in place of at random.
+    alternate_flip: bool = False
     # Pad with this many black pixels, then crop at random.
     crop_padding: int = option(4, least=0)
     # Brightness, contrast and saturation factors are drawn from 1 ± this.
@@ -112,13 +118,13 @@ class AugmentConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
+    name: Literal["sgd", "adam", "adamw", "muon", "normalized_muon"] = "sgd"
     learning_rate: float = option(0.1, above=0)
     # The backbone's rate as a multiple of the head's.
     backbone_rate: float = option(1.0, above=0)
     momentum: float = option(0.9, least=0, below=1)
     nesterov: bool = False
-    # As in PyTorch: added to the gradient for sgd and adam, decoupled for adamw and muon.
+    # As in PyTorch: added to the gradient for sgd and adam, decoupled for the others.
     weight_decay: float = option(5e-4, least=0)
     schedule: Literal["step", "cosine", "linear", "constant"] = "step"
     # Shares of the run after which the step schedule divides the rate by 10.

@@ -84,8 +84,17 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _layers(self, train: bool, dropout: Any) -> Layers:
-        batch_norm, frozen = bool(self.spec.options.batch_norm), self.spec.options.frozen_layers
-        return Layers(self.lowering, train, batch_norm, self.norm_groups, dropout, frozen)
+        options = self.spec.options
+        return Layers(
+            self.lowering,
+            train,
+            bool(options.batch_norm),
+            self.norm_groups,
+            dropout,
+            options.frozen_layers,
+            options.activation,
+            options.identity_init,
+        )
 
 
 class Head(nn.Module):

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 
 from flaxcnn.errors import UserError
 from flaxcnn.ops import channels, conv, norm, pool
+from flaxcnn.ops.activations import Activation, activate
 from flaxcnn.ops.lowering import Lowering
 
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 # PyTorch's default for a linear layer, which the study's learning rate suits.
 DENSE_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 NORM_MOMENTUM = 0.1
+COLOUR_CHANNELS = 3
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,32 @@ class Layers:
     norm_groups: int = 1
     dropout_rate: Any = 0.0
     frozen_layers: tuple[str, ...] = ()
+    # Any other takes the place of each ReLU, capped or not.
+    activation: Activation = "relu"
+    identity_init: bool = False
 
     def conv(self, x: jax.Array, features: int, size: int, name: str, **options: Any) -> jax.Array:
         """A convolution that keeps the size at stride 1. It has a bias unless BatchNorm does."""
         options = {"use_bias": not self.batch_norm} | options
+        is_plain = size > 1 and options.get("kernel_init", HE_NORMAL) is HE_NORMAL
+        if self.identity_init and is_plain and x.shape[-1] > COLOUR_CHANNELS:
+            options["kernel_init"] = _identity_then_random
         return Conv(features, size, self.lowering, name=name, **options)(x, self.train)
 
     def dense(self, x: jax.Array, features: int, name: str) -> jax.Array:
         return Dense(features, self.lowering, name=name)(x)
 
-    def norm(self, x: jax.Array, name: str, activation: norm.Activation = None) -> jax.Array:
+    def norm(self, x: jax.Array, name: str, activation: Activation = None) -> jax.Array:
         if not self.batch_norm:
-            return norm.activate(x, activation)
-        module = BatchNorm(self.lowering, self.norm_groups, activation, name=name)
+            return self.activate(x, activation)
+        module = BatchNorm(self.lowering, self.norm_groups, self._chosen(activation), name=name)
         return module(x, self.train and not is_frozen(module.path[1], self.frozen_layers))
+
+    def activate(self, x: jax.Array, activation: Activation = "relu") -> jax.Array:
+        return activate(x, self._chosen(activation))
+
+    def _chosen(self, activation: Activation) -> Activation:
+        return self.activation if activation and self.activation != "relu" else activation
 
     def max_pool(self, x: jax.Array, size: int = 2, stride: int = 2, padding: int = 0) -> jax.Array:
         """Pooling stops once a small image has shrunk below the window."""
@@ -114,7 +128,7 @@ class BatchNorm(nn.Module):
 
     lowering: Lowering
     groups: int
-    activation: norm.Activation
+    activation: Activation
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
@@ -145,6 +159,13 @@ class Dropout(nn.Module):
         dropped = jnp.minimum(jnp.round(rate * 256), 255)
         kept = draws[..., : shape[-1]] >= dropped.astype(jnp.uint8)
         return jnp.where(kept, x.astype(jnp.float32) * (256 / (256 - dropped)), 0).astype(x.dtype)
+
+
+def _identity_then_random(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The first filters copy one input channel each (Jordan, arXiv:2404.00498)."""
+    size, _, inputs, features = shape
+    copies = jnp.zeros(shape).at[size // 2, size // 2].set(jnp.eye(inputs, features))
+    return jnp.where(jnp.arange(features) < inputs, copies, DENSE_INIT(key, shape))
 
 
 def is_frozen(layer: str, frozen_layers: tuple[str, ...]) -> bool:

@@ -27,8 +27,8 @@ class PlainNet(nn.Module):
                     x = layers.max_pool(layers.norm(layers.conv(x, width, 3, conv), norm))
                 else:
                     x = layers.conv_pool(x, width, 3, conv)
-            # The last ReLU commutes with the pool, and after it has a quarter of the work.
-            x = nn.relu(x)
+            # After the pool, with which ReLU commutes, it has a quarter of the work.
+            x = layers.activate(x)
             if self.stage_dropout:
                 x = layers.dropout(x, f"dropout{stage}", self.stage_dropout)
         return x

@@ -36,6 +36,7 @@ class Pretrained:
     image_size: tuple[int, int] | None = None
     # The flaxcnn run that trained them, if it is at hand.
     run: Run | None = None
+    activation: str = "relu"
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
         """The part of a model with these `shapes` that the weights supply.
@@ -64,6 +65,13 @@ def load_pretrained(options: ModelConfig) -> Pretrained | None:
         if options.frozen or options.frozen_layers:
             raise UserError("Frozen layers would keep random weights. Set model.pretrained too.")
         return None
+    found = _find(name, options)
+    if found.activation != options.activation:
+        raise UserError(f"The weights in {name} need model.activation={found.activation}.")
+    return found
+
+
+def _find(name: str, options: ModelConfig) -> Pretrained:
     path = Path(name).expanduser()
     if name == "imagenet":
         return _from_hub(_imagenet_weights_for(options.name))
@@ -102,6 +110,7 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
         spec.classes,
         spec.framing.size,
         run if run.exists() else None,
+        spec.options.activation,
     )
 
 

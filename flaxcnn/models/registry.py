@@ -62,7 +62,8 @@ BUILT_IN = {
     "hybrid": Architecture(
         partial(ResNet, depths=(2, 2, 6, 2), widths=(64, 128, 256, 576), squeeze=4)
     ),
-    "swift": Architecture(Swift),
+    "swift": Architecture(partial(Swift, widths=(64, 192, 384))),
+    "swift_lean": Architecture(partial(Swift, widths=(32, 128, 384))),
     "mobilenet_v2": Architecture(MobileNetV2, imagenet="timm/mobilenetv2_100.ra_in1k"),
 }
 

@@ -66,8 +66,8 @@ class Block(nn.Module):
             )
             y = layers.gate(y, nn.sigmoid(layers.dense(squeezed, y.shape[-1], "excite")))
         if not self.skip:
-            return nn.relu(y)
+            return layers.activate(y)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:
             x = layers.conv(x, y.shape[-1], 1, "downsample.0", stride=self.stride)
             x = layers.norm(x, "downsample.1")
-        return nn.relu(x + layers.drop_branch(y, self.drop_rate))
+        return layers.activate(x + layers.drop_branch(y, self.drop_rate))

@@ -6,15 +6,14 @@ import jax
 from flaxcnn.models.layers import Layers
 from flaxcnn.models.spec import ModelSpec
 
-WIDTHS = (64, 192, 384)
-
 
 class Swift(nn.Module):
     spec: ModelSpec
+    widths: tuple[int, ...]
 
     @nn.compact
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
-        for stage, width in enumerate(map(self.spec.channels, WIDTHS), 1):
+        for stage, width in enumerate(map(self.spec.channels, self.widths), 1):
             # Pooling before BatchNorm leaves it a quarter of the work.
             x = layers.conv_pool(x, width, 3, f"stage{stage}.conv0")
             x = layers.norm(x, f"stage{stage}.bn0", "relu")

@@ -2,23 +2,18 @@
 
 import functools
 import math
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flaxcnn.ops.activations import Activation, activate, pull_back
 from flaxcnn.ops.channels import channel_sum
 from flaxcnn.ops.lowering import Lowering
 
 EPSILON = 1e-5
-Activation = Literal["relu", "relu6", None]
 Normalized = tuple[jax.Array, jax.Array, jax.Array]
-
-
-def activate(x: jax.Array, activation: Activation) -> jax.Array:
-    return getattr(jax.nn, activation)(x) if activation else x
 
 
 def _affine(
@@ -99,11 +94,8 @@ def _backward(
     gain, offset = _affine(mean, variance, scale, bias)
 
     def before_activation(cotangent: jax.Array, x: jax.Array) -> jax.Array:
-        """Recomputing where the activation was flat is cheaper than reading its output."""
-        if not activation:
-            return cotangent
-        y = x * gain + offset
-        return jnp.where((y > 0) & (y < 6) if activation == "relu6" else y > 0, cotangent, 0)
+        """Recomputing the activation's input is cheaper than storing it."""
+        return pull_back(cotangent, x * gain + offset, activation)
 
     of_bias, product = channel_sum(
         lambda cotangent, x: before_activation(cotangent, x)[..., None, :] * _one_and(x),

@@ -9,6 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from flaxcnn.config import OptimizerConfig
+from flaxcnn.training.normalized_muon import normalized_muon
 
 # The size of a typical AdamW update. Giving Muon's the same lets the two share a rate and a decay.
 MUON_RMS = 0.2
@@ -66,7 +67,9 @@ def make_optimizer(
             # Optax's own fallback for the other parameters would share Muon's Nesterov switch.
             rules = {"kernel": _muon(config, learning_rate, weight_decay), "other": adamw}
             rule = optax.partition(rules, _label_kernels)
-    # Every update above is linear in the rate, so this equals a PyTorch parameter group.
+        case "normalized_muon":
+            rule = normalized_muon(config, learning_rate, weight_decay)
+    # Where the update is linear in the rate, this equals a PyTorch parameter group.
     return optax.chain(rule, optax.masked(optax.scale(config.backbone_rate), _in_backbone))
 
 

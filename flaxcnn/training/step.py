@@ -66,7 +66,7 @@ class Step:
     ) -> tuple[TrainState, jax.Array]:
         config = self.job.config
         augment_key, dropout_key = step_keys(settings.seed, state.step)
-        batch = self._augment(augment_key, inputs, labels)
+        batch = self._augment(augment_key, inputs, labels, state.step)
         variables, gradients, metrics = self._accumulate(
             state.variables, settings, batch, dropout_key
         )
@@ -91,11 +91,14 @@ class Step:
         state = TrainState(state.step + 1, variables, optimizer_state, average, so_far, rate)
         return state, metrics.loss.compute()
 
-    def _augment(self, key: jax.Array, inputs: jax.Array, labels: jax.Array) -> Augmented:
+    def _augment(
+        self, key: jax.Array, inputs: jax.Array, labels: jax.Array, step: jax.Array
+    ) -> Augmented:
         if self.job.caches_features:
             return Augmented(inputs, labels, labels, jnp.ones(len(labels)))
-        batch = augment(key, inputs, labels, self.job.config.augment, self.job.spec.framing.size)
-        if self.size != self.job.spec.framing.size:
+        size, epoch = self.job.spec.framing.size, step // self.job.order.steps_per_epoch
+        batch = augment(key, inputs, labels, self.job.config.augment, size, epoch)
+        if self.size != size:
             shape = (len(inputs), *self.size, inputs.shape[-1])
             return batch._replace(images=jax.image.resize(batch.images, shape, "linear"))
         return batch

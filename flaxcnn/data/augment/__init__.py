@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
+from jax.typing import ArrayLike
 
 from flaxcnn.config import AugmentConfig
 from flaxcnn.data.augment import color, erasing, geometry, mixing, trivial
@@ -29,7 +30,12 @@ class Augmented(NamedTuple):
 
 
 def augment(
-    key: jax.Array, images: jax.Array, labels: jax.Array, config: AugmentConfig, size: Size
+    key: jax.Array,
+    images: jax.Array,
+    labels: jax.Array,
+    config: AugmentConfig,
+    size: Size,
+    epoch: ArrayLike = 0,
 ) -> Augmented:
     """Augment uint8 [N, H, W, C] images. Those larger than `size` are cropped to it at random."""
     uniforms = jax.random.uniform(key, (len(images), PER_IMAGE))
@@ -37,7 +43,7 @@ def augment(
 
     def one(image: jax.Array, numbers: jax.Array) -> tuple[jax.Array, mixing.Mix]:
         draws = Draws(numbers)
-        return _transform(image, draws, config, size), mixing.sample_mix(draws, config, size)
+        return _transform(image, draws, config, size, epoch), mixing.sample_mix(draws, config, size)
 
     # Gathers made by vmap have a batch axis, which lets XLA leave each image on its own device.
     images, mixes = jax.vmap(one)(images, uniforms)
@@ -50,16 +56,20 @@ def augment(
 
 def is_random(config: AugmentConfig) -> bool:
     """Whether any option is on. Images stored larger than `size` get a random crop regardless."""
-    return any(vars(config).values())
+    return any(is_on for name, is_on in vars(config).items() if name != "alternate_flip")
 
 
-def _transform(image: jax.Array, draws: Draws, config: AugmentConfig, size: Size) -> jax.Array:
+def _transform(
+    image: jax.Array, draws: Draws, config: AugmentConfig, size: Size, epoch: ArrayLike
+) -> jax.Array:
+    flip = geometry.flips_in(epoch, image) if config.flip and config.alternate_flip else None
     # Without the barriers, XLA fuses each stage into every reader of its pixels and repeats it
     # there: 4 to 9 times slower on a CPU.
     if config.resized_crop:
         box = geometry.sample_resized_crop(draws, size_of(image), config.resized_crop)
         image = optimization_barrier(geometry.resized_crop(image, box, size))
     view = geometry.sample_view(draws, config, size_of(image), size)
+    view = view if flip is None else view._replace(flip=flip)
     image = optimization_barrier(geometry.take_view(image, view, size))
     if config.trivial:
         image = optimization_barrier(trivial.trivial_augment(image, trivial.sample_choice(draws)))

@@ -45,6 +45,11 @@ def sample_view(draws: Draws, config: AugmentConfig, stored: Size, size: Size) -
     )
 
 
+def flips_in(epoch: ArrayLike, image: jax.Array) -> jax.Array:
+    """True in every other epoch. Which ones is a hash of the pixels, so nothing is remembered."""
+    return (jax.lax.population_count(image.sum(dtype=jnp.int32)) + epoch) % 2 == 1
+
+
 def take_view(image: jax.Array, view: View, size: Size) -> jax.Array:
     """Trace each output pixel back through all three steps, so that one gather does them all."""
     if view.corner is None and view.degrees is None:

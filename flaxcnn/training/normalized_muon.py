@@ -1,0 +1,91 @@
+"""Muon with a step that is a share of each kernel's norm, which is held still.
+
+Before a BatchNorm only a kernel's direction matters, so the rate is the angle that it turns by. The
+same rate then suits every layer and width, and does not fade as the weights grow.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from flaxcnn.config import OptimizerConfig
+
+# Jordan's quintic. Three iterations leave only weak directions short of full size.
+COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 3
+# As multiples of the rate. The output layer's norm is free, as it sets the model's confidence.
+OUTPUT_RATE, BIAS_RATE, SCALE_RATE = 2.4, 0.3, 0.05
+
+
+def normalized_muon(
+    config: OptimizerConfig, learning_rate: ArrayLike, weight_decay: ArrayLike
+) -> optax.GradientTransformation:
+    rate = jnp.asarray(learning_rate)
+    direction = optax.chain(
+        optax.trace(config.momentum, config.nesterov),
+        optax.stateless_with_tree_map(lambda update, _: _unit_step(update)),
+    )
+    turn = optax.stateless_with_tree_map(lambda step, kernel: _turn(kernel, rate * step))
+    decay = optax.add_decayed_weights(weight_decay)
+    rules = {
+        "kernel": optax.chain(direction, turn),
+        "output": optax.chain(direction, decay, optax.scale_by_learning_rate(OUTPUT_RATE * rate)),
+        "scale": optax.adamw(SCALE_RATE * rate, weight_decay=weight_decay),
+        "bias": optax.adamw(BIAS_RATE * rate, weight_decay=weight_decay),
+    }
+    return optax.partition(rules, lambda params: jax.tree.map_with_path(_label, params))
+
+
+def _label(path: Any, leaf: jax.Array) -> str:
+    names = [key.key for key in path]
+    if leaf.ndim < 2:
+        return "scale" if names[-1] == "scale" else "bias"
+    return "output" if names[:2] == ["head", "output"] else "kernel"
+
+
+def _gain(kernel: jax.Array) -> jax.Array:
+    """The root mean square of the norms of the filters."""
+    return jnp.sqrt(jnp.vdot(kernel, kernel) / kernel.shape[-1])
+
+
+def _turn(kernel: jax.Array, step: jax.Array) -> jax.Array:
+    # A kernel that starts small, or at zero, may grow to a gain of 1.
+    gain = jnp.maximum(_gain(kernel), 1)
+    moved = kernel - gain * step
+    return moved * (gain / jnp.maximum(_gain(moved), gain)) - kernel
+
+
+def _unit_step(update: jax.Array) -> jax.Array:
+    """`update` made orthogonal, at a gain of about 1."""
+    matrix = update.reshape(-1, update.shape[-1])
+    if len(matrix) >= matrix.shape[1]:
+        return orthogonalize(matrix).reshape(update.shape)
+    widening = math.sqrt(matrix.shape[1] / len(matrix))
+    return (widening * orthogonalize(matrix.T).T).reshape(update.shape)
+
+
+def orthogonalize(tall: jax.Array) -> jax.Array:
+    """Newton-Schulz iterations on the small Gram matrix alone.
+
+    Optax's multiply the whole matrix twice per iteration, in float32. These do so twice in all, in
+    bfloat16, which takes under a third of the time.
+    """
+    tall = lax.optimization_barrier(tall.astype(jnp.bfloat16))
+    gram = jnp.einsum("rd,rf->df", tall, tall, preferred_element_type=jnp.float32)
+    # Scaled first, as the squares of a small Gram matrix would underflow.
+    trace = jnp.trace(gram) + 1e-30
+    gram /= trace
+    bound = jnp.linalg.norm(gram) + 1e-6
+    gram /= bound
+    first, third, fifth = COEFFICIENTS
+    product = None
+    for _ in range(ITERATIONS):
+        factor = first * jnp.eye(len(gram)) + third * gram + fifth * (gram @ gram)
+        product = factor if product is None else product @ factor
+        gram = factor @ gram @ factor
+    scaled = (product * lax.rsqrt(trace) * lax.rsqrt(bound)).astype(jnp.bfloat16)
+    return jnp.dot(tall, scaled, preferred_element_type=jnp.float32)
