@@ -10,7 +10,7 @@ Activation = Literal["relu", "relu6", "hard_gelu", None]
 
 def activate(x: jax.Array, activation: Activation) -> jax.Array:
     if activation == "hard_gelu":
-        # Within 0.1 of GELU, and on a CPU hardly slower than ReLU.
+        # Within about 0.1 of GELU, and on a CPU hardly slower than ReLU.
         exact = x.astype(jnp.float32)
         return (exact * jnp.clip(exact * (1 / 3) + 0.5, 0, 1)).astype(x.dtype)
     return getattr(jax.nn, activation)(x) if activation else x

@@ -80,7 +80,8 @@ def _multiply(equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(equation, left, right, preferred_element_type=jnp.float32)
 
 
-def _multiply_transposed(rows: jax.Array, products: jax.Array) -> jax.Array:
+def multiply_transposed(rows: jax.Array, products: jax.Array) -> jax.Array:
+    """Each group's `rows.T @ products`, in float32."""
     if jax.__version_info__ >= (0, 12):
         return _multiply("grd,grf->gdf", rows, products)
     # Earlier versions have no fast product with a transposed left side. A transpose that fuses
@@ -133,7 +134,7 @@ def _backward(
         rows = scheme.input(chunk).astype(chunk.dtype)
         products = scheme.output_transpose(of_outputs).astype(chunk.dtype)
         of_chunk = scheme.input_transpose(_multiply("grf,gdf->grd", products, weights))
-        return of_chunk.astype(chunk.dtype), _multiply_transposed(rows, products)
+        return of_chunk.astype(chunk.dtype), multiply_transposed(rows, products)
 
     size = _chunk_size(scheme, weights)
     of_images, of_weights = scan_chunks(both_gradients, size, images, cotangent, *winners)

@@ -5,6 +5,8 @@ same rate then suits every layer and width, and does not fade as the weights gro
 """
 
 import math
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -14,11 +16,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flaxcnn.config import OptimizerConfig
+from flaxcnn.ops.chunks import on_each_device
+from flaxcnn.ops.product import multiply_transposed
 
 # Jordan's quintic. Three iterations leave only weak directions short of full size.
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 3
 # As multiples of the rate. The output layer's norm is free, as it sets the model's confidence.
 OUTPUT_RATE, BIAS_RATE, SCALE_RATE = 2.4, 0.3, 0.05
+LEAST_SPLIT_COLUMNS = 256
 
 
 def normalized_muon(
@@ -68,24 +73,29 @@ def _unit_step(update: jax.Array) -> jax.Array:
     return (widening * orthogonalize(matrix.T).T).reshape(update.shape)
 
 
+@jax.jit
 def orthogonalize(tall: jax.Array) -> jax.Array:
     """Newton-Schulz iterations on the small Gram matrix alone.
 
     Optax's multiply the whole matrix twice per iteration, in float32. These do so twice in all, in
     bfloat16, which takes under a third of the time.
     """
+    # CPU devices split each large product. Between accelerators, that costs more than it saves.
+    is_split = jax.default_backend() == "cpu" and tall.shape[1] >= LEAST_SPLIT_COLUMNS
+
+    def by_rows(function: Callable[..., jax.Array], *matrices: jax.Array) -> jax.Array:
+        return on_each_device(function, *matrices) if is_split else function(*matrices)
+
+    times = partial(by_rows, partial(jnp.matmul, preferred_element_type=jnp.float32))
     tall = lax.optimization_barrier(tall.astype(jnp.bfloat16))
-    gram = jnp.einsum("rd,rf->df", tall, tall, preferred_element_type=jnp.float32)
-    # Scaled first, as the squares of a small Gram matrix would underflow.
+    gram = by_rows(lambda rows: multiply_transposed(rows[None], rows[None]), tall).sum(axis=0)
+    # In two steps, as the squares of a tiny Gram matrix would underflow.
     trace = jnp.trace(gram) + 1e-30
-    gram /= trace
-    bound = jnp.linalg.norm(gram) + 1e-6
+    bound = trace * (jnp.linalg.norm(gram / trace) + 1e-6)
     gram /= bound
     first, third, fifth = COEFFICIENTS
-    product = None
+    factors = []
     for _ in range(ITERATIONS):
-        factor = first * jnp.eye(len(gram)) + third * gram + fifth * (gram @ gram)
-        product = factor if product is None else product @ factor
-        gram = factor @ gram @ factor
-    scaled = (product * lax.rsqrt(trace) * lax.rsqrt(bound)).astype(jnp.bfloat16)
-    return jnp.dot(tall, scaled, preferred_element_type=jnp.float32)
+        factors.append(first * jnp.eye(len(gram)) + third * gram + fifth * times(gram, gram))
+        gram = times(times(factors[-1], gram), factors[-1])
+    return times(tall, (reduce(times, factors) * lax.rsqrt(bound)).astype(jnp.bfloat16))

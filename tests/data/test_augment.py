@@ -189,3 +189,14 @@ def test_two_devices_give_the_same_result_without_gathering_the_batch(pytestconf
         text=True,
     )
     assert child.returncode == 0, child.stderr
+
+
+def test_alternating_flips_show_both_sides_of_every_image_in_two_epochs():
+    images, config = noise(400, 4, 6, 3) // 2 * 2, only(flip=True, alternate_flip=True)
+    first, second = (
+        compiled(jax.random.key(epoch), images, np.arange(400), config, (4, 6), epoch).images
+        for epoch in (4, 5)
+    )
+    np.testing.assert_array_equal(first, second[:, :, ::-1])
+    assert np.mean((first == images).all(axis=(1, 2, 3))) == pytest.approx(0.5, abs=0.1)
+    assert not is_random(only(alternate_flip=True))

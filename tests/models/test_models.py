@@ -88,3 +88,21 @@ def test_dropout_drops_its_share_and_keeps_the_mean(rate):
     dropped = Dropout().apply({}, ones, rate, ones.shape, rngs={"dropout": jax.random.key(0)})
     assert np.mean(dropped == 0) == pytest.approx(rate, abs=0.01)
     assert dropped.mean() == pytest.approx(1, abs=0.02)
+
+
+def test_identity_init_copies_each_input_channel_except_colours():
+    model = Classifier(spec("swift", side=8, width=0.125, identity_init=True))
+    layers = jax.jit(model.initialize)(jax.random.key(0))["params"]["backbone"]
+    widening = np.array(layers["stage2.conv0"]["kernel"])
+    np.testing.assert_array_equal(widening[1, 1, :, :8], np.eye(8))
+    assert np.count_nonzero(widening[..., :8]) == 8
+    assert widening[..., 8:].all() and np.all(layers["stage1.conv0"]["kernel"])
+
+
+@pytest.mark.parametrize("name", ["baseline", "resnet18", "swift", "mobilenet_v2"])
+def test_another_activation_replaces_every_relu_of_the_backbone(name):
+    def program(activation):
+        model = Classifier(spec(name, depth=0.1, head_units=0, activation=activation))
+        return str(jax.make_jaxpr(model.initialize)(jax.random.key(0)))
+
+    assert "relu" in program("relu") and "relu" not in program("hard_gelu")

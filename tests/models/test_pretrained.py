@@ -99,3 +99,8 @@ def test_a_head_is_reused_only_for_the_same_classes(finished_run):
     renamed = start.fitted_to(same.costs.shapes, tuple("abcdefghij"))
     assert set(renamed["params"]) == {"backbone"}
     assert jax.tree.leaves(renamed["batch_stats"])
+
+
+def test_weights_are_refused_under_another_activation(finished_run):
+    with pytest.raises(UserError, match=r"need model\.activation=relu"):
+        helpers.job({"model.pretrained": finished_run, "model.activation": "hard_gelu"})

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from flaxcnn.config import RuntimeConfig
 from flaxcnn.ops import channels, product
+from flaxcnn.ops.activations import activate
 from flaxcnn.ops.chunks import scan_chunks
 from flaxcnn.ops.conv import conv, conv_pool, dense
 from flaxcnn.ops.lowering import ACCELERATOR, CPU, PLAIN
@@ -146,7 +147,9 @@ def test_max_pool_matches_pytorch_even_on_ties(size, stride, padding, image):
 
 
 @pytest.mark.parametrize("lowering", [CPU, ACCELERATOR])
-@pytest.mark.parametrize(("activation", "groups"), [(None, 1), ("relu", 2), ("relu6", 1)])
+@pytest.mark.parametrize(
+    ("activation", "groups"), [(None, 1), ("relu", 2), ("relu6", 1), ("hard_gelu", 1)]
+)
 def test_batch_norm(lowering, activation, groups):
     inputs = normal(4, 5, 6, 3) + 1, normal(3) * 4, normal(3, seed=2)
 
@@ -155,6 +158,14 @@ def test_batch_norm(lowering, activation, groups):
 
     expected = tuned(partial(normalized, lowering=PLAIN), *inputs)
     assert_close(tuned(partial(normalized, lowering=lowering), *inputs), expected, 1e-5)
+
+
+def test_hard_gelu_is_a_narrower_hardswish_and_near_gelu():
+    torch = pytest.importorskip("torch")
+    x = torch.linspace(-6, 6, 1001)
+    ours = activate(x.numpy(), "hard_gelu")
+    np.testing.assert_allclose(ours, torch.nn.functional.hardswish(2 * x) / 2, atol=1e-6)
+    np.testing.assert_allclose(ours, torch.nn.functional.gelu(x), atol=0.101)
 
 
 def test_grouped_batch_norm_normalises_each_part_alone():

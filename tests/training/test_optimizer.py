@@ -68,7 +68,7 @@ def test_steps_match_pytorch_under_a_changing_rate(name, reference, options):
         np.testing.assert_allclose(actual, expected.numpy(), atol=5e-6)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "muon"])
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "muon", "normalized_muon"])
 def test_the_state_does_not_depend_on_the_rates_or_the_decay(name):
     one = make_optimizer(OptimizerConfig(name=name), 0.0, 0.0).init(random_tree(0))
     other = make_optimizer(OptimizerConfig(name=name, backbone_rate=0.1), 0.3, 0.1)

@@ -73,15 +73,9 @@ def _transform(
     image = optimization_barrier(geometry.take_view(image, view, size))
     if config.trivial:
         image = optimization_barrier(trivial.trivial_augment(image, trivial.sample_choice(draws)))
-    if config.color_jitter:
-        factors = color.sample_jitter(draws, config.color_jitter)
-        image = _in_planes(color.jitter(_in_planes(image).astype(jnp.float32), factors))
     image = image.astype(jnp.float32)
+    if config.color_jitter:
+        image = color.jitter(image, color.sample_jitter(draws, config.color_jitter))
     if config.erasing:
         image = erasing.erase(image, erasing.sample_erasure(draws, size, config.erasing))
     return image
-
-
-def _in_planes(image: jax.Array) -> jax.Array:
-    """The same image, stored channel by channel: a loop over three colours is not vectorised."""
-    return optimization_barrier(image.transpose(2, 0, 1)).transpose(1, 2, 0)

@@ -36,7 +36,9 @@ def contrast(image: jax.Array, factor: jax.Array) -> jax.Array:
 
 
 def saturation(image: jax.Array, factor: jax.Array) -> jax.Array:
-    return _blend(image, _grey(image), factor)
+    # Stored, or the steps before would be repeated for each colour of each pixel.
+    store = jax.lax.optimization_barrier
+    return _blend(store(image), store(_grey(image)), factor)
 
 
 def sharpness(image: jax.Array, factor: jax.Array) -> jax.Array:

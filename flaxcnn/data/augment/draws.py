@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from scipy.special import betaincinv
 
 # Enough for every augmentation at once.
 PER_IMAGE = 24
@@ -34,5 +33,7 @@ class Draws:
 
     def beta(self, alpha: float) -> jax.Array:
         """Beta(alpha, alpha), from a table: `jax.random.beta` compiles a rejection loop."""
+        from scipy.special import betaincinv
+
         quantiles = betaincinv(alpha, alpha, (np.arange(BETA_QUANTILES) + 0.5) / BETA_QUANTILES)
         return jnp.asarray(quantiles, jnp.float32)[self.below(BETA_QUANTILES)]
