@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flaxcnn.data import pipeline
@@ -11,6 +12,8 @@ from flaxcnn.data.augment import center_crop
 from flaxcnn.data.dataset import Images
 from flaxcnn.models import portable
 from flaxcnn.models.classifier import Classifier, Variables
+from flaxcnn.models.layers import ARRANGED
+from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.runtime.devices import Devices
 
@@ -38,6 +41,7 @@ class Forward:
         # Features and maps are seldom read, so they stay where they were computed.
         shardings = Outputs(devices.replicated, devices.by_example(), devices.by_example())
         self.program = devices.jit(self._apply, out_shardings=shardings)
+        self._arrange = devices.jit(self._arranged_kernels)
 
     def _apply(self, variables: Variables, images: jax.Array) -> Outputs:
         images = center_crop(images, self.model.spec.framing.size)
@@ -49,13 +53,25 @@ class Forward:
         features = model.pool(maps)
         return Outputs(model.classify(features), features, maps)
 
+    def _arranged_kernels(self, variables: Variables) -> Any:
+        framing = self.model.spec.framing
+        images = jnp.zeros((self.batch_size, *framing.size, framing.channels))
+        return self.model.apply(variables, images, mutable=ARRANGED)[1]
+
+    def prepared(self, variables: Variables) -> Variables:
+        """With the work done that is the same for every batch."""
+        has_work = "products" in self.model.lowering and self.model.spec.options.name in BUILT_IN
+        if not has_work or ARRANGED in variables:
+            return variables
+        return variables | self._arrange(variables)
+
     def batches(
         self, variables: Variables, images: Images, workers: int = 0, flip: bool = False
     ) -> Iterator[Outputs]:
         """The outputs of each padded batch. The device is already at work on the next."""
         rows = self.devices.local_rows(self.batch_size)
         batches = pipeline.EvaluationBatches(images, self.batch_size, rows)
-        earlier = None
+        variables, earlier = self.prepared(variables), None
         with pipeline.read(batches, workers) as reader:
             for batch in reader:
                 local = batch[:, :, ::-1] if flip else batch

@@ -54,8 +54,8 @@ class Predictor:
         devices = Devices.choose(config.precision, config.runtime)
         self.spec = saved.spec
         self.classes = saved.spec.classes
-        self.variables = devices.replicate(saved.variables)
         self.forward = Forward(saved.spec, devices, stored_program=saved.program)
+        self.variables = self.forward.prepared(devices.replicate(saved.variables))
 
     def predict(self, images: Any, top_k: int = 5) -> list[Prediction]:
         """One prediction per image, in order.

@@ -1,6 +1,5 @@
 """The layers that models are built from. They carry precision, lowering and training mode."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,8 @@ HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 DENSE_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 NORM_MOMENTUM = 0.1
 COLOUR_CHANNELS = 3
+# The collection of kernels in the form that their products read.
+ARRANGED = "arranged"
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,19 @@ class Conv(nn.Module):
         kernel = parameter(
             self, "kernel", self.kernel_init, self.size, self.size, inputs, self.features
         )
-        unpooled = functools.partial(conv.conv, stride=self.stride, padding=self.size // 2)
-        convolve: Callable[..., jax.Array] = conv.conv_pool if self.pooled else unpooled
-        x = convolve(x, kernel, lowering=self.lowering, training=train)
+        placing = {"stride": self.stride, "padding": self.size // 2}
+        arranged = None
+        if not self.depthwise:
+            arranged = _kept_for_inference(self, lambda: conv.arrange(x, kernel, **placing))
+        x = conv.conv(
+            x,
+            kernel,
+            arranged,
+            **placing,
+            pooled=self.pooled,
+            lowering=self.lowering,
+            training=train,
+        )
         if not self.use_bias:
             return x
         bias = parameter(self, "bias", nn.initializers.zeros, self.features)
@@ -120,7 +131,8 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = parameter(self, "kernel", DENSE_INIT, x.shape[-1], self.features)
         bias = parameter(self, "bias", nn.initializers.zeros, self.features)
-        return conv.dense(x, kernel, lowering=self.lowering) + bias
+        rounded = _kept_for_inference(self, lambda: kernel.astype(x.dtype))
+        return conv.dense(x, kernel if rounded is None else rounded, lowering=self.lowering) + bias
 
 
 class BatchNorm(nn.Module):
@@ -166,6 +178,13 @@ def _identity_then_random(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     size, _, inputs, features = shape
     copies = jnp.zeros(shape).at[size // 2, size // 2].set(jnp.eye(inputs, features))
     return jnp.where(jnp.arange(features) < inputs, copies, DENSE_INIT(key, shape))
+
+
+def _kept_for_inference(module: Conv | Dense, make: Callable[[], jax.Array]) -> jax.Array | None:
+    """The module's arranged kernel, if the caller brings one or asks for one."""
+    if module.is_mutable_collection(ARRANGED) and "products" in module.lowering:
+        module.put_variable(ARRANGED, "kernel", make())
+    return module.get_variable(ARRANGED, "kernel")
 
 
 def is_frozen(layer: str, frozen_layers: tuple[str, ...]) -> bool:

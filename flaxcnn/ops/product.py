@@ -7,7 +7,7 @@ its matrix products reach the hardware's peak.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -97,18 +97,14 @@ def _chunk_size(scheme: Scheme, weights: jax.Array) -> float:
     return rows / scheme.rows_per_image
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def convolve(
-    scheme: Scheme, pooling: Windows | None, images: jax.Array, kernel: jax.Array
-) -> jax.Array:
-    """With `pooling`, each chunk is max-pooled while it is still in the cache."""
-    return _forward(scheme, pooling, images, kernel)[0]
+def arrange(scheme: Scheme, kernel: jax.Array, dtype: Any) -> jax.Array:
+    return scheme.kernel(kernel).astype(dtype)
 
 
-def _forward(
-    scheme: Scheme, pooling: Windows | None, images: jax.Array, kernel: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    weights = scheme.kernel(kernel).astype(images.dtype)
+def convolve_arranged(
+    scheme: Scheme, pooling: Windows | None, images: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, ...]:
+    """With `pooling`, each chunk is max-pooled while in the cache, and winners are returned too."""
 
     def convolve_chunk(chunk: jax.Array) -> tuple[jax.Array, ...]:
         rows = scheme.input(chunk).astype(chunk.dtype)
@@ -116,7 +112,21 @@ def _forward(
         outputs, *winners = pool.maxima_and_winners(pooling, outputs) if pooling else (outputs,)
         return outputs.astype(chunk.dtype), *winners
 
-    outputs, *winners = map_chunks(convolve_chunk, _chunk_size(scheme, weights), images)
+    return map_chunks(convolve_chunk, _chunk_size(scheme, weights), images)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def convolve(
+    scheme: Scheme, pooling: Windows | None, images: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    return _forward(scheme, pooling, images, kernel)[0]
+
+
+def _forward(
+    scheme: Scheme, pooling: Windows | None, images: jax.Array, kernel: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    weights = arrange(scheme, kernel, images.dtype)
+    outputs, *winners = convolve_arranged(scheme, pooling, images, weights)
     return outputs, (images, weights, *winners)
 
 

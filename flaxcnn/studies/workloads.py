@@ -74,6 +74,7 @@ class Workloads:
         train, rows = self.job.dataset.train, forward.devices.local_rows(forward.batch_size)
         images = forward.devices.share_out(train.images[rows % len(train)])
         variables = jax.tree.map(jax.numpy.copy, variables)  # A training step would reuse them.
+        variables = forward.prepared(variables)
 
         def work() -> int:
             jax.block_until_ready([forward.program(variables, images) for _ in range(batches)])

@@ -13,7 +13,7 @@ from flaxcnn.config import RuntimeConfig
 from flaxcnn.ops import channels, product
 from flaxcnn.ops.activations import activate
 from flaxcnn.ops.chunks import scan_chunks
-from flaxcnn.ops.conv import conv, conv_pool, dense
+from flaxcnn.ops.conv import arrange, conv, dense
 from flaxcnn.ops.lowering import ACCELERATOR, CPU, PLAIN
 from flaxcnn.ops.norm import batch_norm
 from flaxcnn.ops.pool import max_pool
@@ -86,8 +86,19 @@ def test_convolution_keeps_its_error_bound(
 )
 def test_convolution_pooled_in_chunks(shape, features):
     inputs = normal(*shape), normal(3, 3, shape[-1], features)
-    expected = in_float64(partial(conv_pool, lowering=PLAIN), *inputs)
-    assert_close(tuned(partial(conv_pool, lowering=CPU), *inputs), expected, 1e-5)
+    expected = in_float64(partial(conv, padding=1, pooled=True, lowering=PLAIN), *inputs)
+    assert_close(
+        tuned(partial(conv, padding=1, pooled=True, lowering=CPU), *inputs), expected, 1e-5
+    )
+
+
+@pytest.mark.parametrize(("stride", "pooled"), [(1, True), (2, False)])
+def test_an_arranged_kernel_gives_the_same_bits(stride, pooled):
+    images, kernel = normal(8, 16, 16, 64).astype(jnp.bfloat16), normal(3, 3, 64, 64)
+    placing = {"stride": stride, "padding": 1}
+    convolve = partial(conv, images, **placing, pooled=pooled, lowering=CPU)
+    arranged = arrange(images, kernel, **placing)
+    np.testing.assert_array_equal(convolve(0 * kernel, arranged), convolve(kernel))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
