@@ -9,13 +9,11 @@ import optax
 from jax.typing import ArrayLike
 
 from flaxcnn.config import OptimizerConfig
+from flaxcnn.ops.orthogonal import ITERATIONS
 from flaxcnn.training.normalized_muon import normalized_muon
 
 # The size of a typical AdamW update. Giving Muon's the same lets the two share a rate and a decay.
 MUON_RMS = 0.2
-# Newton-Schulz iterations are most of Muon's cost. Three, as in airbench, leave only weak
-# directions short of full size.
-MUON_ITERATIONS = 3
 
 
 def schedule(
@@ -79,7 +77,7 @@ def _muon(
     as_matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
     return optax.contrib.muon(
         learning_rate,
-        ns_steps=MUON_ITERATIONS,
+        ns_steps=ITERATIONS,
         beta=config.momentum,
         nesterov=config.nesterov,
         weight_decay=weight_decay,

@@ -4,8 +4,9 @@ import optax
 import pytest
 
 from flaxcnn.config import OptimizerConfig, RuntimeConfig
+from flaxcnn.ops.orthogonal import orthogonalize
 from flaxcnn.runtime.devices import Devices
-from flaxcnn.training.normalized_muon import OUTPUT_RATE, orthogonalize
+from flaxcnn.training.normalized_muon import OUTPUT_RATE
 from flaxcnn.training.optimizer import make_optimizer
 from tests.helpers import relative_error
 
