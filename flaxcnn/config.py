@@ -48,6 +48,8 @@ class ModelConfig:
     # Units of a hidden dense layer in the head: 0 for none, None for the model's own.
     head_units: int | None = option(None, least=0)
     skips: bool = True
+    # In ResNets and the hybrid, shortcuts shrink the image by averaging, and not by a stride.
+    pooled_shortcuts: bool = False
     # None keeps the model's own choice.
     batch_norm: bool | None = None
     # Of the backbone. MobileNetV2's ReLU is capped at 6.

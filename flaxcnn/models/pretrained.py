@@ -36,7 +36,7 @@ class Pretrained:
     image_size: tuple[int, int] | None = None
     # The flaxcnn run that trained them, if it is at hand.
     run: Run | None = None
-    activation: str = "relu"
+    options: ModelConfig = ModelConfig()
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
         """The part of a model with these `shapes` that the weights supply.
@@ -66,8 +66,10 @@ def load_pretrained(options: ModelConfig) -> Pretrained | None:
             raise UserError("Frozen layers would keep random weights. Set model.pretrained too.")
         return None
     found = _find(name, options)
-    if found.activation != options.activation:
-        raise UserError(f"The weights in {name} need model.activation={found.activation}.")
+    # These change what the weights mean, and leave their shapes alone.
+    for option in ("activation", "pooled_shortcuts"):
+        if (needed := getattr(found.options, option)) != getattr(options, option):
+            raise UserError(f"The weights in {name} need model.{option}={needed}.")
     return found
 
 
@@ -110,7 +112,7 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
         spec.classes,
         spec.framing.size,
         run if run.exists() else None,
-        spec.options.activation,
+        spec.options,
     )
 
 

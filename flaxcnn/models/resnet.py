@@ -5,6 +5,7 @@ import jax
 
 from flaxcnn.models.layers import HE_NORMAL, Layers
 from flaxcnn.models.spec import ModelSpec
+from flaxcnn.ops.pool import halve
 
 
 class ResNet(nn.Module):
@@ -31,6 +32,7 @@ class ResNet(nn.Module):
                 bottleneck=self.bottleneck,
                 squeeze=self.squeeze,
                 skip=spec.options.skips,
+                pooled=spec.options.pooled_shortcuts,
                 drop_rate=spec.options.stochastic_depth * number / len(blocks),
                 name=f"layer{stage + 1}.{index}",
             )(x, layers)
@@ -43,6 +45,8 @@ class Block(nn.Module):
     bottleneck: bool
     squeeze: int
     skip: bool
+    # A strided shortcut reads one pixel in four; a pooled one reads all (He et al., 1812.01187).
+    pooled: bool
     drop_rate: float
 
     @nn.compact
@@ -68,6 +72,7 @@ class Block(nn.Module):
         if not self.skip:
             return layers.activate(y)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = layers.conv(x, y.shape[-1], 1, "downsample.0", stride=self.stride)
+            x, stride = (halve(x), 1) if self.pooled and self.stride > 1 else (x, self.stride)
+            x = layers.conv(x, y.shape[-1], 1, "downsample.0", stride=stride)
             x = layers.norm(x, "downsample.1")
         return layers.activate(x + layers.drop_branch(y, self.drop_rate))

@@ -1,4 +1,4 @@
-"""Max-pooling whose gradient needs no scatter."""
+"""Pooling whose gradient needs no scatter."""
 
 import functools
 from collections.abc import Callable
@@ -25,6 +25,15 @@ def max_pool(
     edges = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
     padded = jnp.pad(images, edges, constant_values=-jnp.inf) if padding else images
     return nn.max_pool(padded, window_shape=(size, size), strides=(stride, stride))
+
+
+def halve(images: jax.Array) -> jax.Array:
+    """The mean of each 2x2 square. An odd side's last line is a square by itself."""
+    _, height, width, channels = images.shape
+    edges = (0, 0), (0, height % 2), (0, width % 2), (0, 0)
+    even = jnp.pad(images, edges, "edge") if height % 2 or width % 2 else images
+    squares = even.reshape(-1, even.shape[1] // 2, 2, even.shape[2] // 2, 2, channels)
+    return squares.astype(jnp.float32).mean((2, 4)).astype(images.dtype)
 
 
 def _taps(windows: Windows, images: jax.Array) -> list[jax.Array]:

@@ -129,6 +129,7 @@ def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys):
     # The deepest ResNets differ from ResNet-50 only in repeating its block.
     size = {"data.image_size": (72, 66) if "resnet" in name else (16, 20), "model.depth": 0.1}
     size["model.activation"] = "hard_gelu" if name == "swift_lean" else "relu"
+    size["model.pooled_shortcuts"] = name == "resnet34"
     job = helpers.job(
         size | {"model.name": name, "model.batch_norm": None, "data.train_examples": 20}
     )

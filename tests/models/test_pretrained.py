@@ -101,6 +101,7 @@ def test_a_head_is_reused_only_for_the_same_classes(finished_run):
     assert jax.tree.leaves(renamed["batch_stats"])
 
 
-def test_weights_are_refused_under_another_activation(finished_run):
-    with pytest.raises(UserError, match=r"need model\.activation=relu"):
-        helpers.job({"model.pretrained": finished_run, "model.activation": "hard_gelu"})
+@pytest.mark.parametrize("change", [("activation", "hard_gelu"), ("pooled_shortcuts", True)])
+def test_weights_are_refused_where_they_would_mean_something_else(finished_run, change):
+    with pytest.raises(UserError, match=rf"need model\.{change[0]}="):
+        helpers.job({"model.pretrained": finished_run, f"model.{change[0]}": change[1]})

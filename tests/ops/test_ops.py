@@ -16,7 +16,7 @@ from flaxcnn.ops.chunks import scan_chunks
 from flaxcnn.ops.conv import arrange, conv, dense
 from flaxcnn.ops.lowering import ACCELERATOR, CPU, PLAIN
 from flaxcnn.ops.norm import batch_norm
-from flaxcnn.ops.pool import max_pool
+from flaxcnn.ops.pool import halve, max_pool
 from flaxcnn.ops.winograd import Winograd
 from flaxcnn.runtime.devices import Devices
 from tests.helpers import relative_error
@@ -155,6 +155,15 @@ def test_max_pool_matches_pytorch_even_on_ties(size, stride, padding, image):
     np.testing.assert_array_equal(output, pool(images, lowering=PLAIN))
     program = jax.jit(partial(value_and_gradients, pool)).lower(images).as_text()
     assert "scatter" not in program
+
+
+@pytest.mark.parametrize("image", [(4, 6), (7, 1)])
+def test_halving_matches_the_pool_of_timms_resnet_d(image):
+    torch = pytest.importorskip("torch")
+    images = normal(2, *image, 3)
+    pool = torch.nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False)
+    expected = pool(torch.tensor(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(halve(images), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("lowering", [CPU, ACCELERATOR])
