@@ -12,6 +12,6 @@ def get_config() -> ConfigDict:
     config = load_config("cifar100_fast")
     config.model.width = 2.0
     config.augment.crop_padding = 2
-    config.optimizer.learning_rate = 0.075
-    config.train.epochs = 12
+    config.optimizer.learning_rate = 0.09
+    config.train.update(epochs=13, batch_size=512)
     return config

@@ -11,8 +11,8 @@ from flaxcnn import load_config
 def get_config() -> ConfigDict:
     config = load_config("cifar100_hybrid_tuned")
     # So few epochs want a higher rate, and leave no time to repay heavy regularisation.
-    config.optimizer.learning_rate = 0.07
+    config.optimizer.learning_rate = 0.08
     config.model.stochastic_depth = 0.0
     config.augment.update(crop_padding=2, trivial=False, mixup=0.0, cutmix=0.0)
-    config.train.update(epochs=13, label_smoothing=0.3, ema=0.0, evaluate_every=100)
+    config.train.update(epochs=13, batch_size=384, label_smoothing=0.3, ema=0.0, evaluate_every=100)
     return config

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from flaxcnn.config import options, unknown_option
 from flaxcnn.errors import UserError, suggest
+from flaxcnn.files import read_json
 
 _PACKAGE = Path(__file__).parent
 # A wheel has them inside the package, and a checkout beside it.
@@ -48,10 +49,11 @@ def run_config_file(name: str | Path, function: str) -> Any:
 
 
 def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """Load a config file or a shipped config, and set the dotted keys of `overrides`."""
-    config = run_config_file(name, "get_config")
+    """Load a config file, a shipped config or a run's config.json, and set dotted keys."""
+    path = find_config(name)
+    config = read_json(path) if path.suffix == ".json" else run_config_file(path, "get_config")
     if not isinstance(config, ConfigDict | Mapping):
-        raise UserError(f"get_config() in {name} must return a ConfigDict, not {config!r}.")
+        raise UserError(f"{name} must give a ConfigDict, not {config!r}.")
     return override(config, overrides or {})
 
 

@@ -33,5 +33,5 @@ def test_a_stored_run_of_version_1_evaluates_and_resumes(tmp_path):
     (run.path / "summary.json").unlink()
     shutil.rmtree(run.checkpoints / "2")
     shutil.rmtree(run.model)
-    flaxcnn.train(run.config(), run.path)
+    flaxcnn.train(run.path / "config.json", run.path)
     helpers.assert_same_run(run.path, STORED, tolerance=1e-4)

@@ -1,7 +1,7 @@
 """Starting weights: timm's, from the Hugging Face hub or a file, or those of a flaxcnn run."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ class Pretrained:
     image_size: tuple[int, int] | None = None
     # The flaxcnn run that trained them, if it is at hand.
     run: Run | None = None
-    options: ModelConfig = ModelConfig()
+    options: ModelConfig = field(default_factory=ModelConfig)
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
         """The part of a model with these `shapes` that the weights supply.
