@@ -40,4 +40,6 @@ def orthogonalize(tall: jax.Array) -> jax.Array:
     for _ in range(ITERATIONS):
         factors.append(first * jnp.eye(len(gram)) + third * gram + fifth * times(gram, gram))
         gram = times(times(factors[-1], gram), factors[-1])
-    return times(tall, (reduce(times, factors) * lax.rsqrt(bound)).astype(jnp.bfloat16))
+    product = times(tall, (reduce(times, factors) * lax.rsqrt(bound)).astype(jnp.bfloat16))
+    # JAX 0.10 would fold a caller's transpose into the product, and then fail to run it.
+    return lax.optimization_barrier(product)

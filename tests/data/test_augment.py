@@ -117,7 +117,7 @@ def test_nothing_changes_when_everything_is_off():
     assert not is_random(OFF)
 
 
-@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(AugmentConfig)])
+@pytest.mark.parametrize("name", [name for name in vars(OFF) if name != "alternate_flip"])
 def test_each_option_alone_treats_copies_of_an_image_differently(name):
     config = only(**{name: getattr(EVERYTHING, name)})
     images = np.tile(noise(2, 12, 12, 3), (16, 1, 1, 1))

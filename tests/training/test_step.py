@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import top_k_accuracy_score
 
+from flaxcnn import load_config
+from flaxcnn.config import validate
 from flaxcnn.metrics import Metrics
 from flaxcnn.models import pretrained
 from flaxcnn.studies.benchmark import collectives
+from flaxcnn.training.job import Job
 from flaxcnn.training.state import initial_state
 from flaxcnn.training.trainer import Trainer
 from tests import helpers
@@ -198,3 +201,11 @@ def test_a_constant_output_is_not_scored_as_right():
         "top1": 0.1,
         "top5": 0.5,
     }
+
+
+def test_the_fast_recipe_learns_digits_in_bfloat16():
+    small = {"data.source": "digits", "model.width": 0.125, "precision": "bfloat16"}
+    small |= {"train.epochs": 3, "train.batch_size": 120}
+    small |= {"optimizer.learning_rate": 0.1, "augment.crop_padding": 0}
+    losses = take_steps(Job.prepare(validate(load_config("cifar100_fast", small))), 36)[1]
+    assert np.mean(losses[-6:]) < np.mean(losses[:3]) - 0.1
