@@ -29,10 +29,12 @@ def max_pool(
 
 def halve(images: jax.Array) -> jax.Array:
     """The mean of each 2x2 square. An odd side's last line is a square by itself."""
+    if images.shape[1] % 2:
+        images = jnp.concatenate([images, images[:, -1:]], axis=1)
+    if images.shape[2] % 2:
+        images = jnp.concatenate([images, images[:, :, -1:]], axis=2)
     _, height, width, channels = images.shape
-    edges = (0, 0), (0, height % 2), (0, width % 2), (0, 0)
-    even = jnp.pad(images, edges, "edge") if height % 2 or width % 2 else images
-    squares = even.reshape(-1, even.shape[1] // 2, 2, even.shape[2] // 2, 2, channels)
+    squares = images.reshape(-1, height // 2, 2, width // 2, 2, channels)
     return squares.astype(jnp.float32).mean((2, 4)).astype(images.dtype)
 
 
