@@ -15,14 +15,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 from benchmarks.contenders import Case, flaxcnn_workloads, options_for
 from flaxcnn.runs import Run
 from flaxcnn.studies.timing import median_rate
 
-EPOCHS = 5
+EPOCHS = 6
 
 
 def _watch(options: dict[str, Any], workdir: Path, cache: Path) -> dict[str, Any]:
@@ -42,11 +41,11 @@ def _watch(options: dict[str, Any], workdir: Path, cache: Path) -> dict[str, Any
         raise RuntimeError(f"flaxcnn train ended with status {process.returncode}.")
     history, batch_size = run.history(), options["train.batch_size"]
     images = history[0]["step"] * batch_size
-    # The first epoch includes compilation, and the last one evaluation.
-    between = history[-2]["wall_seconds"] - history[0]["wall_seconds"]
+    # The first epoch includes compilation, the second the first report, and the last evaluation.
+    between = history[-2]["wall_seconds"] - history[1]["wall_seconds"]
     return {
         "seconds_to_first_step": seconds[0] - images / history[0]["images_per_second"],
-        "images_per_second": images * (len(history) - 2) / between,
+        "images_per_second": images * (len(history) - 3) / between,
         "memory_mib_by_epoch": memory,
     }
 
@@ -85,7 +84,7 @@ def whole_run(text: str, images: int, seconds: float) -> dict[str, Any]:
         warm = _watch(options, folder / "warm", cache)
         bare = _alone(_bare_step, options, seconds)
         loader = _alone(_data_loader, case, source)
-    rate = np.mean([cold["images_per_second"], warm["images_per_second"]])
+    rate = (cold["images_per_second"] + warm["images_per_second"]) / 2
     return {
         "case": text,
         "share_of_bare_step": rate / bare["images_per_second"],
