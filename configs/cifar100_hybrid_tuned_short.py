@@ -1,4 +1,4 @@
-"""cifar100_hybrid_tuned, shortened to about an hour on two CPU cores.
+"""cifar100_hybrid_tuned, shortened to what two CPU cores can do in an hour or two.
 
 flaxcnn train --config cifar100_hybrid_tuned_short
 """
