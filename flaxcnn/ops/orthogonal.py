@@ -20,7 +20,7 @@ def orthogonalize(tall: jax.Array) -> jax.Array:
     """Newton-Schulz iterations on the small Gram matrix alone.
 
     Optax's multiply the whole matrix twice per iteration, in float32. These do so twice in all, in
-    bfloat16, which takes under a third of the time.
+    bfloat16.
     """
     # CPU devices split each large product. Between accelerators, that costs more than it saves.
     is_split = jax.default_backend() == "cpu" and tall.shape[1] >= LEAST_SPLIT_COLUMNS
