@@ -13,5 +13,5 @@ def get_config() -> ConfigDict:
     config.model.width = 2.0
     config.augment.crop_padding = 2
     config.optimizer.learning_rate = 0.09
-    config.train.update(epochs=13, batch_size=512)
+    config.train.update(epochs=12, batch_size=512)
     return config

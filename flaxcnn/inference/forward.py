@@ -17,6 +17,8 @@ from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.runtime.devices import Devices
 
+FEW = 2
+
 
 class Outputs(NamedTuple):
     logits: Any
@@ -25,7 +27,7 @@ class Outputs(NamedTuple):
 
 
 class Forward:
-    """Every batch is padded to one size, so the model is compiled once."""
+    """Every batch is padded to one of two sizes, so the model is compiled twice at most."""
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class Forward:
 
     def _arranged_kernels(self, variables: Variables) -> Any:
         framing = self.model.spec.framing
-        images = jnp.zeros((self.batch_size, *framing.size, framing.channels))
+        images = jnp.zeros((1, *framing.size, framing.channels))
         return self.model.apply(variables, images, mutable=ARRANGED)[1]
 
     def prepared(self, variables: Variables) -> Variables:
@@ -65,12 +67,16 @@ class Forward:
             return variables
         return variables | self._arrange(variables)
 
-    def batches(
-        self, variables: Variables, images: Images, workers: int = 0, flip: bool = False
+    def batch_size_for(self, count: int) -> int:
+        """A few images go one to a device, and do not wait for a batch of padding."""
+        return self.devices.count if count <= FEW * self.devices.count else self.batch_size
+
+    def _batches(
+        self, variables: Variables, images: Images, size: int, workers: int, flip: bool
     ) -> Iterator[Outputs]:
         """The outputs of each padded batch. The device is already at work on the next."""
-        rows = self.devices.local_rows(self.batch_size)
-        batches = pipeline.EvaluationBatches(images, self.batch_size, rows)
+        rows = self.devices.local_rows(size)
+        batches = pipeline.EvaluationBatches(images, size, rows)
         variables, earlier = self.prepared(variables), None
         with pipeline.read(batches, workers) as reader:
             for batch in reader:
@@ -88,13 +94,15 @@ class Forward:
         variables: Variables,
         images: Images,
         *,
+        batch_size: int | None = None,
         workers: int = 0,
         flip: bool = False,
         on_batch: Callable[[int], None] = lambda done: None,
     ) -> np.ndarray:
         """One of the `Outputs`, with exactly one row per image."""
         count, done, rows = images.shape[0], 0, np.empty(0)
-        for outputs in self.batches(variables, images, workers, flip):
+        size = batch_size or self.batch_size_for(count)
+        for outputs in self._batches(variables, images, size, workers, flip):
             part = self.devices.fetch(getattr(outputs, output))[: count - done]
             if not done:
                 rows = np.empty((count, *part.shape[1:]), part.dtype)

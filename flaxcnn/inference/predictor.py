@@ -78,9 +78,11 @@ class Predictor:
                 return [(source, decoders.submit(self._decode, source)) for source in group]
 
             group = decode_next()
+            # Decided once, or a short last group would need a program of its own.
+            batch_size = self.forward.batch_size_for(len(group))
             while group:
                 following = decode_next()
-                yield from self._predict([(s, job.result()) for s, job in group], top_k)
+                yield from self._predict([(s, job.result()) for s, job in group], batch_size, top_k)
                 group = following
 
     def _decode(self, source: Any) -> np.ndarray | str:
@@ -92,11 +94,13 @@ class Predictor:
             return str(error)
 
     def _predict(
-        self, group: list[tuple[Any, np.ndarray | str]], top_k: int
+        self, group: list[tuple[Any, np.ndarray | str]], batch_size: int, top_k: int
     ) -> Iterator[Prediction]:
         pixels = [image for _, image in group if not isinstance(image, str)]
         if pixels:
-            rows = iter(softmax(self.forward.collect("logits", self.variables, np.stack(pixels))))
+            images = np.stack(pixels)
+            logits = self.forward.collect("logits", self.variables, images, batch_size=batch_size)
+            rows = iter(softmax(logits))
         for source, image in group:
             path = str(source) if isinstance(source, Path) else None
             if isinstance(image, str):

@@ -9,9 +9,10 @@ import numpy as np
 
 from flaxcnn.errors import UserError
 from flaxcnn.models import own
-from flaxcnn.models.layers import Layers
+from flaxcnn.models.layers import ARRANGED, Layers
 from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
+from flaxcnn.ops.channels import standardize
 from flaxcnn.ops.lowering import PLAIN, Lowering
 
 Variables = dict[str, Any]
@@ -42,8 +43,8 @@ class Classifier(nn.Module):
         return self.classify(self.pool(self.maps(images, train, dropout)), train, dropout)
 
     def maps(self, images: jax.Array, train: bool = False, dropout: Any = 0.0) -> jax.Array:
-        mean, std = self.mean.value, self.std.value
-        x = ((images.astype(jnp.float32) - mean) / std).astype(self.dtype)
+        statistics = self.mean.value, self.std.value
+        x = standardize(images, *statistics, dtype=self.dtype, lowering=self.lowering)
         train = train and not self.spec.options.frozen
         if self.spec.options.name in BUILT_IN:
             return self.backbone(x, self._layers(train, dropout))
@@ -84,7 +85,7 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _layers(self, train: bool, dropout: Any) -> Layers:
-        options = self.spec.options
+        options, arranged = self.spec.options, self.has_variable(ARRANGED, "backbone")
         return Layers(
             self.lowering,
             train,
@@ -94,6 +95,7 @@ class Classifier(nn.Module):
             options.frozen_layers,
             options.activation,
             options.identity_init,
+            chunked=arranged and not self.is_mutable_collection(ARRANGED),
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from flaxcnn.errors import UserError
 from flaxcnn.ops import channels, conv, norm, pool
 from flaxcnn.ops.activations import Activation, activate
+from flaxcnn.ops.chunks import map_chunks, on_each_device
 from flaxcnn.ops.lowering import Lowering
 
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
@@ -20,6 +22,8 @@ NORM_MOMENTUM = 0.1
 COLOUR_CHANNELS = 3
 # The collection of kernels in the form that their products read.
 ARRANGED = "arranged"
+# Enough to repay reading a layer's kernel, and few enough to stay near the core.
+STAGE_PIXELS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,22 @@ class Layers:
     # Any other takes the place of each ReLU, capped or not.
     activation: Activation = "relu"
     identity_init: bool = False
+    # For inference with arranged kernels: a few images at a time go through each whole stage.
+    chunked: bool = False
+
+    def stage(
+        self, function: Callable[[jax.Array], jax.Array], x: jax.Array, shrink: int = 1
+    ) -> jax.Array:
+        """Apply layers that mostly work on maps `shrink` times smaller than `x` each way."""
+        if not self.chunked:
+            return function(x)
+
+        def unrounded(chunk: jax.Array) -> jax.Array:
+            """In the cache, float32 costs less than rounding after every layer."""
+            return function(chunk.astype(jnp.float32)).astype(chunk.dtype)
+
+        size = STAGE_PIXELS * shrink**2 / (x.shape[1] * x.shape[2])
+        return on_each_device(partial(map_chunks, unrounded, size), x)
 
     def conv(self, x: jax.Array, features: int, size: int, name: str, **options: Any) -> jax.Array:
         """A convolution that keeps the size at stride 1. It has a bias unless BatchNorm does."""

@@ -1,5 +1,7 @@
 """MobileNetV2 (Sandler et al., arXiv:1801.04381), with layers named as in timm."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 
@@ -25,20 +27,34 @@ class MobileNetV2(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
-        spec = self.spec
-        x = layers.conv(x, spec.channels(32), 3, "conv_stem", stride=1 if spec.small_stem else 2)
-        x = layers.norm(x, "bn1", "relu6")
-        for stage, (expansion, width, blocks, stride) in enumerate(STAGES):
-            keeps_size = spec.small_stem and stage == 1
-            for index in range(spec.repeats(blocks)):
-                x = InvertedResidual(
-                    width=spec.channels(width),
-                    expansion=expansion,
-                    stride=1 if index or keeps_size else stride,
-                    skip=spec.options.skips,
-                    drop_rate=spec.options.stochastic_depth * (stage + 1) / len(STAGES),
-                    name=f"blocks.{stage}.{index}",
-                )(x, layers)
+        for stage in range(len(STAGES)):
+            x = layers.stage(partial(self._stage, stage, layers), x, self._stride(stage))
+        return x
+
+    @nn.nowrap
+    def _stride(self, stage: int) -> int:
+        """The first stage's is the stem's. Small images keep their size until the third."""
+        if stage < 2:
+            return 1 if self.spec.small_stem else 2
+        return STAGES[stage][-1]
+
+    @nn.nowrap
+    def _stage(self, stage: int, layers: Layers, x: jax.Array) -> jax.Array:
+        spec, (expansion, width, blocks, _) = self.spec, STAGES[stage]
+        if not stage:
+            x = layers.conv(x, spec.channels(32), 3, "conv_stem", stride=self._stride(0))
+            x = layers.norm(x, "bn1", "relu6")
+        for index in range(spec.repeats(blocks)):
+            x = InvertedResidual(
+                width=spec.channels(width),
+                expansion=expansion,
+                stride=self._stride(stage) if stage and not index else 1,
+                skip=spec.options.skips,
+                drop_rate=spec.options.stochastic_depth * (stage + 1) / len(STAGES),
+                name=f"blocks.{stage}.{index}",
+            )(x, layers)
+        if stage < len(STAGES) - 1:
+            return x
         x = layers.conv(x, max(1280, spec.channels(1280)), 1, "conv_head")
         return layers.norm(x, "bn2", "relu6")
 

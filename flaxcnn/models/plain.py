@@ -1,5 +1,7 @@
 """Networks without skip connections: stages of 3x3 convolutions, each ending in a max-pool."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 
@@ -16,19 +18,23 @@ class PlainNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
-        for stage, widths in enumerate(self.stages, 1):
-            count = self.spec.repeats(len(widths))
-            for index in range(1, count + 1):
-                width = self.spec.channels(widths[min(index, len(widths)) - 1])
-                conv, norm = f"conv{stage}.{index}", f"bn{stage}.{index}"
-                if index < count:
-                    x = layers.norm(layers.conv(x, width, 3, conv), norm, "relu")
-                elif layers.batch_norm:
-                    x = layers.max_pool(layers.norm(layers.conv(x, width, 3, conv), norm))
-                else:
-                    x = layers.conv_pool(x, width, 3, conv)
-            # After the pool, with which ReLU commutes, it has a quarter of the work.
-            x = layers.activate(x)
-            if self.stage_dropout:
-                x = layers.dropout(x, f"dropout{stage}", self.stage_dropout)
+        for stage in range(1, len(self.stages) + 1):
+            x = layers.stage(partial(self._stage, stage, layers), x)
         return x
+
+    @nn.nowrap
+    def _stage(self, stage: int, layers: Layers, x: jax.Array) -> jax.Array:
+        widths = self.stages[stage - 1]
+        count = self.spec.repeats(len(widths))
+        for index in range(1, count + 1):
+            width = self.spec.channels(widths[min(index, len(widths)) - 1])
+            conv, norm = f"conv{stage}.{index}", f"bn{stage}.{index}"
+            if index < count:
+                x = layers.norm(layers.conv(x, width, 3, conv), norm, "relu")
+            elif layers.batch_norm:
+                x = layers.max_pool(layers.norm(layers.conv(x, width, 3, conv), norm))
+            else:
+                x = layers.conv_pool(x, width, 3, conv)
+        # After the pool, with which ReLU commutes, it has a quarter of the work.
+        x = layers.activate(x)
+        return layers.dropout(x, f"dropout{stage}", self.stage_dropout) if self.stage_dropout else x

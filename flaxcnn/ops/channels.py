@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,17 @@ def channel_sum(
     grouped = [array.reshape(images, -1, count, channels) for array in arrays]
     terms = [[lax.index_in_dim(x, i, 2, keepdims=False) for x in grouped] for i in range(count)]
     return add_up(function, terms).sum(axis=1 if per_image else (0, 1))
+
+
+def standardize(
+    images: jax.Array, mean: jax.Array, std: jax.Array, *, dtype: Any, lowering: Lowering
+) -> jax.Array:
+    if "products" not in lowering:
+        return ((images.astype(jnp.float32) - mean) / std).astype(dtype)
+    # Whole lines at a time, as a loop over three channels is not vectorised.
+    mean, std = lax.optimization_barrier([jnp.tile(each, images.shape[2]) for each in (mean, std)])
+    lines = (lax.collapse(images, 2).astype(jnp.float32) - mean) / std
+    return lax.optimization_barrier(lines.astype(dtype)).reshape(images.shape)
 
 
 def add_bias(images: jax.Array, bias: jax.Array, *, lowering: Lowering) -> jax.Array:

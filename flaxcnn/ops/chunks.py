@@ -40,6 +40,20 @@ def map_chunks(function: Callable[..., Any], size: float, *batches: jax.Array) -
     return scan_chunks(lambda *chunks: (function(*chunks), ()), size, *batches)[0]
 
 
+def map_bands(function: Callable[..., Any], images: jax.Array, span: int, step: int) -> Any:
+    """Apply `function` to `span` lines of one image, every `step` lines, and join the results."""
+    count, bits = (images.shape[1] - span) // step + 1, as_bits(images)
+
+    def visit(numbers: jax.Array) -> Any:
+        image, band = lax.div(numbers[0], count), lax.rem(numbers[0], count)
+        shape = (1, span, *images.shape[2:])
+        lines = lax.dynamic_slice(bits, (image, band * step, 0, 0), shape)
+        return function(lax.optimization_barrier(lines.view(images.dtype)))
+
+    bands = map_chunks(visit, 1, jnp.arange(len(images) * count))
+    return jax.tree.map(lambda x: x.reshape(len(images), -1, *x.shape[2:]), bands)
+
+
 def scan_chunks(
     function: Callable[..., tuple[Any, Any]], size: float, *batches: jax.Array
 ) -> tuple[Any, Any]:

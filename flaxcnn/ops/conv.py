@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,18 +32,19 @@ def conv(
 
     A kernel with fewer inputs than the images have channels is a grouped one. `pooled` adds a 2x2
     max-pool. `training` allows the faster, less exact bfloat16 forms. `arranged` is what `arrange`
-    gave for the same arguments.
+    gave for images of this size; it sets the precision, and is for one device's chunk of a batch.
     """
     size, _, inputs, features = kernel.shape
     groups = images.shape[-1] // inputs
     windows = Windows((images.shape[1], images.shape[2]), size, stride, padding)
     if "products" in lowering and groups == 1:
-        scheme = _cheapest_scheme(windows, images, kernel, training)
-        form = scheme, Windows(windows.output, 2, 2, 0) if pooled else None
-        if arranged is None:
-            return on_each_device(functools.partial(product.convolve, *form), images, kernel)
-        convolve = functools.partial(product.convolve_arranged, *form)
-        return on_each_device(convolve, images, arranged)[0]
+        pooling = Windows(windows.output, 2, 2, 0) if pooled else None
+        if arranged is not None:
+            scheme = _inference_scheme(windows, kernel, arranged.dtype)
+            return product.convolve_arranged(scheme, pooling, images, arranged)[0]
+        count = len(images) // devices_sharing(len(images))
+        scheme = _cheapest_scheme(windows, count, kernel, training or images.dtype == jnp.float32)
+        return on_each_device(functools.partial(product.convolve, scheme, pooling), images, kernel)
     if "shifted_depthwise" in lowering and groups == features and inputs == 1:
         outputs = on_each_device(functools.partial(depthwise.convolve, windows), images, kernel)
     else:
@@ -65,7 +67,7 @@ def conv(
 def arrange(images: jax.Array, kernel: jax.Array, *, stride: int, padding: int) -> jax.Array:
     """The work on a dense kernel that inference need not repeat. Reads no pixel of `images`."""
     windows = Windows((images.shape[1], images.shape[2]), len(kernel), stride, padding)
-    return product.arrange(_cheapest_scheme(windows, images, kernel, False), kernel, images.dtype)
+    return product.arrange(_inference_scheme(windows, kernel, images.dtype), kernel, images.dtype)
 
 
 def dense(features: jax.Array, kernel: jax.Array, *, lowering: Lowering) -> jax.Array:
@@ -80,19 +82,23 @@ VALUE_COST = 24
 KERNEL_VALUE_COST = 40
 
 
+def _inference_scheme(windows: Windows, kernel: jax.Array, dtype: Any) -> product.Scheme:
+    """One that suits a large batch serves them all, so no image's result depends on the others."""
+    return _cheapest_scheme(windows, 64, kernel, dtype == jnp.float32)
+
+
 def _cheapest_scheme(
-    windows: Windows, batch: jax.Array, kernel: jax.Array, training: bool
+    windows: Windows, images: int, kernel: jax.Array, coarse: bool
 ) -> product.Scheme:
     direct = product.Patches(windows)
     if (windows.size, windows.stride, windows.padding) != (3, 1, 1):
         return direct
-    images, (inputs, features) = len(batch) // devices_sharing(len(batch)), kernel.shape[2:]
-    coarse = training or batch.dtype == jnp.float32
+    inputs, features = kernel.shape[2:]
     costs: dict[product.Scheme, float] = {
         direct: images * math.prod(windows.image) * 9 * inputs * (features + VALUE_COST)
     }
     for tile in (2, 4) if coarse else (2,):
-        scheme = Winograd(windows.image, tile)
+        scheme = Winograd(windows, tile)
         per_row = inputs * features + VALUE_COST * (inputs + features)
         per_point = images * scheme.rows_per_image * per_row + KERNEL_VALUE_COST * inputs * features
         costs[scheme] = (tile + 2) ** 2 * per_point

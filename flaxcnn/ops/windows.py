@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -42,6 +42,17 @@ class Windows:
             for start, count in zip(offset, self.output, strict=True)
         )
         return padded[:, rows, columns]
+
+    def lines(self, padded: jax.Array, axis: int) -> list[jax.Array]:
+        """Like `tap`, for each offset along one axis."""
+        span = (self.output[axis - 1] - 1) * self.stride + 1
+        starts = range(self.size)
+        return [lax.slice_in_dim(padded, at, at + span, self.stride, axis) for at in starts]
+
+    def band(self, height: int) -> "Windows":
+        """These windows over an image that gives `height` lines of them."""
+        lines = (height - 1) * self.stride + self.size - 2 * self.padding
+        return replace(self, image=(lines, self.image[1]))
 
     def spread(
         self, term: Callable[[Pair, Callable[[jax.Array], jax.Array]], jax.Array], dtype: Any

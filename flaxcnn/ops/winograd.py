@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxcnn.ops.windows import Pair, pad
+from flaxcnn.ops.windows import Pair, Windows, pad
 
 # In bfloat16, these points for m = 4 have under half the error of the usual 0, ±1, ±2.
 POINTS = {2: (0, 1, -1), 4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))}
@@ -54,8 +54,12 @@ def _unstack(array: jax.Array, axis: int = 0) -> list[jax.Array]:
 
 @dataclass(frozen=True)
 class Winograd:
-    image: Pair
+    windows: Windows
     tile: int
+
+    @property
+    def image(self) -> Pair:
+        return self.windows.image
 
     @property
     def tiles(self) -> Pair:
@@ -65,11 +69,18 @@ class Winograd:
     def rows_per_image(self) -> int:
         return self.tiles[0] * self.tiles[1]
 
-    def input(self, images: jax.Array) -> jax.Array:
-        return self._to_points(_transforms(self.tile)[0], images, halo=1)
+    def over(self, windows: Windows) -> "Winograd":
+        return Winograd(windows, self.tile)
+
+    def pad(self, images: jax.Array, halo: int = 1) -> jax.Array:
+        below, right = (-size % self.tile for size in self.image)
+        return pad(images, (halo, halo + below), (halo, halo + right))
+
+    def input(self, padded: jax.Array) -> jax.Array:
+        return self._to_points(_transforms(self.tile)[0], padded, halo=1)
 
     def output_transpose(self, images: jax.Array) -> jax.Array:
-        return self._to_points(_transforms(self.tile)[2], images, halo=0)
+        return self._to_points(_transforms(self.tile)[2], self.pad(images, halo=0), halo=0)
 
     def output(self, matrices: jax.Array) -> jax.Array:
         return self._from_points(_transforms(self.tile)[2], matrices, halo=0)
@@ -88,15 +99,13 @@ class Winograd:
         return jnp.tensordot(both.T, matrices, 1).reshape(3, 3, *matrices.shape[1:])
 
     def _to_points(self, matrix: np.ndarray, images: jax.Array, halo: int) -> jax.Array:
-        """Transform each tile, with `halo` pixels around it, along its rows and columns."""
+        """Transform each tile of padded `images`, with `halo` pixels around it."""
 
         def lines(array: jax.Array, axis: int, tiles: int) -> list[jax.Array]:
             span = (tiles - 1) * self.tile + 1
             starts = range(self.tile + 2 * halo)
             return [lax.slice_in_dim(array, at, at + span, self.tile, axis) for at in starts]
 
-        below, right = (-size % self.tile for size in self.image)
-        images = pad(images, (halo, halo + below), (halo, halo + right))
         rows = _store(_mix(matrix, lines(images, 1, self.tiles[0]), 0))
         points = _mix(matrix, lines(rows, 3, self.tiles[1]), 1)
         return points.reshape(len(matrix) ** 2, -1, images.shape[-1])

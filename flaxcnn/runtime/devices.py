@@ -75,9 +75,10 @@ class Devices:
         return f"{self.count} x {name}{hosts}"
 
     def inference_batch(self, image_size: tuple[int, int]) -> int:
-        """A batch that stays in a CPU's cache through the whole network, or that fills a GPU."""
-        pixels, most = (2**16, 64) if self.is_cpu else (2**22, 1024)
-        return self.count * int(np.clip(pixels // (image_size[0] * image_size[1]), 1, most))
+        """Enough to fill a GPU, or for a CPU to repay reading the last layers' kernels."""
+        pixels, most = (2**20, 64) if self.is_cpu else (2**22, 1024)
+        images = np.clip(pixels / (image_size[0] * image_size[1]), 1, most)
+        return self.count * 2 ** int(np.log2(images))
 
     def fits(self, size_bytes: int, budget_gb: float) -> bool:
         """Whether each device can keep a copy. CPU devices share one memory."""

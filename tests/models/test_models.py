@@ -1,15 +1,19 @@
 import dataclasses
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
-from flaxcnn.config import ModelConfig
+from flaxcnn.config import ModelConfig, RuntimeConfig
 from flaxcnn.data.dataset import Framing
+from flaxcnn.inference.forward import Forward
 from flaxcnn.models import costs, registry
-from flaxcnn.models.classifier import Classifier
+from flaxcnn.models.classifier import Classifier, pixel_statistics
 from flaxcnn.models.layers import Dropout
 from flaxcnn.models.spec import ModelSpec
+from flaxcnn.runtime.devices import Devices
+from tests.helpers import relative_error
 
 
 def spec(name, classes=10, side=32, **options):
@@ -106,3 +110,36 @@ def test_another_activation_replaces_every_relu_of_the_backbone(name):
         return str(jax.make_jaxpr(model.initialize)(jax.random.key(0)))
 
     assert "relu" in program("relu") and "relu" not in program("hard_gelu")
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "bound"),
+    [
+        ("hybrid", "bfloat16", 3e-2),
+        ("mobilenet_v2", "float32", 1e-4),
+        ("small_cnn", "float32", 1e-4),
+        ("swift", "bfloat16", 3e-2),
+    ],
+)
+def test_inference_in_chunks_is_the_plain_model_alone_or_in_company(name, precision, bound):
+    described = spec(name, side=20, width=0.25, depth=0.1)
+    model, random = Classifier(described), np.random.default_rng(0)
+
+    def draw(like):
+        if like.ndim == 1:
+            return random.uniform(0.5, 1.5, like.shape).astype("f4")
+        return random.normal(0, np.prod(like.shape[:-1]) ** -0.5, like.shape).astype("f4")
+
+    variables = jax.tree.map(draw, jax.eval_shape(model.initialize, jax.random.key(0)))
+    variables["pixels"] = pixel_statistics(described)
+    images = random.integers(0, 256, (22, 20, 20, 3), np.uint8)
+    devices = Devices.choose(precision, RuntimeConfig())
+    forward = Forward(described, devices, 11 * devices.count)
+    maps = forward.collect("maps", devices.replicate(variables), images).astype("f4")
+    expected = jax.jit(partial(model.apply, method="maps"))(variables, images)
+    # What the images have in common would hide a mix-up between them.
+    assert relative_error(maps - maps.mean(0), expected - expected.mean(0)) < 10 * bound
+    assert relative_error(maps, expected) < bound
+    if name == "swift":
+        alone = forward.collect("maps", devices.replicate(variables), images[7:8]).astype("f4")
+        assert relative_error(alone, maps[7:8]) < 1e-3

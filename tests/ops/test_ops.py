@@ -1,6 +1,7 @@
 """Each tuned operation against the plain one in float64, values and gradients."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from flaxcnn.ops.conv import arrange, conv, dense
 from flaxcnn.ops.lowering import ACCELERATOR, CPU, PLAIN
 from flaxcnn.ops.norm import batch_norm
 from flaxcnn.ops.pool import halve, max_pool
+from flaxcnn.ops.windows import Windows
 from flaxcnn.ops.winograd import Winograd
 from flaxcnn.runtime.devices import Devices
 from tests.helpers import relative_error
@@ -101,6 +103,27 @@ def test_an_arranged_kernel_gives_the_same_bits(stride, pooled):
     np.testing.assert_array_equal(convolve(0 * kernel, arranged), convolve(kernel))
 
 
+@pytest.mark.parametrize(
+    ("shape", "features", "size", "stride", "pooled"),
+    [
+        ((1, 191, 187, 64), 64, 3, 1, True),
+        ((2, 253, 290, 3), 128, 7, 2, False),
+        ((1, 98, 97, 5), 256, 1, 1, False),
+    ],
+)
+def test_large_images_go_through_in_bands(shape, features, size, stride, pooled, monkeypatch):
+    map_bands = Mock(wraps=product.map_bands)
+    monkeypatch.setattr(product, "map_bands", map_bands)
+    inputs = normal(*shape), normal(size, size, shape[-1], features)
+    operation = partial(conv, stride=stride, padding=size // 2, pooled=pooled)
+    actual = tuned(partial(operation, lowering=CPU), *inputs)
+    expected = tuned(partial(operation, lowering=PLAIN), *inputs)
+    assert map_bands.called
+    assert_close(actual[:1], expected[:1], 1e-5)
+    # Among so many maxima, float32 picks another winner for a few near ties.
+    assert_close(actual[1:], expected[1:], 1e-2 if pooled else 1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_dense(dtype):
     inputs = normal(6, 40), normal(40, 7)
@@ -128,7 +151,9 @@ def test_convolution_of_any_shape(shape, size, stride, depthwise):
 @pytest.mark.parametrize("image", [(1, 1), (4, 4), (5, 11)])
 def test_winograd_at_sizes_where_it_is_seldom_chosen(tile, image):
     images, kernel = normal(2, *image, 3), normal(3, 3, 3, 4)
-    actual = tuned(partial(product.convolve, Winograd(image, tile), None), images, kernel)
+    actual = tuned(
+        partial(product.convolve, Winograd(Windows(image, 3, 1, 1), tile), None), images, kernel
+    )
     assert_close(actual, in_float64(partial(conv, padding=1, lowering=PLAIN), images, kernel), 1e-5)
 
 
