@@ -81,34 +81,20 @@ def torch_work(case: Case, task: str, compiled: bool) -> Work:
 
     keep_freed_memory()
     import torch
-    import torch._inductor.config
 
-    from benchmarks import torch_models
+    from benchmarks.torch_step import DEVICE, make_step
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.benchmark = True
-    torch._inductor.config.freezing = task != "training"
-    model = torch_models.build(case.model, case.size, case.channels, CLASSES)
-    model = model.to(device, memory_format=torch.channels_last).train(task == "training")
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4, fused=True)
-    if compiled:
-        model = torch.compile(model, mode="reduce-overhead" if device == "cuda" else None)
+    step = make_step(case, task == "training", compiled)
     count = 1 if task == "latency" else case.batch_size
-    images = torch.from_numpy(case.random_images(count)).to(device).permute(0, 3, 1, 2) / 64 - 2
-    labels = torch.arange(count, device=device) % CLASSES
+    images = torch.from_numpy(case.random_images(count)).to(DEVICE).permute(0, 3, 1, 2) / 64 - 2
+    labels = torch.arange(count, device=DEVICE) % CLASSES
     # A GPU needs work queued up to be kept busy.
-    repeats = 32 if device == "cuda" and task != "latency" else 1
+    repeats = 32 if DEVICE == "cuda" and task != "latency" else 1
 
     def work() -> int:
         for _ in range(repeats):
-            autocast = torch.autocast(device, torch.bfloat16, enabled=case.precision == "bfloat16")
-            with autocast, torch.set_grad_enabled(task == "training"):
-                logits = model(images)
-            if task == "training":
-                torch.nn.functional.cross_entropy(logits.float(), labels).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        if device == "cuda":
+            step(images, labels)
+        if DEVICE == "cuda":
             torch.cuda.synchronize()
         return repeats * count
 

@@ -10,8 +10,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from benchmarks import torch_models
-from benchmarks.contenders import CLASSES, Case
+from benchmarks.contenders import Case
+from benchmarks.torch_step import DEVICE, make_step
 
 
 class Augmented(Dataset):
@@ -38,28 +38,19 @@ class Augmented(Dataset):
 
 def images_per_second(case: Case, source: Path) -> float:
     """Of the second epoch, once the workers run and cuDNN has chosen its kernels."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.benchmark = True
-    model = torch_models.build(case.model, case.size, case.channels, CLASSES)
-    model = model.to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4, fused=True)
+    step = make_step(case, training=True, compiled=False)
     batches = DataLoader(
         Augmented(source),
         case.batch_size,
         shuffle=True,
         num_workers=min(8, len(os.sched_getaffinity(0))),
-        pin_memory=device == "cuda",
+        pin_memory=DEVICE == "cuda",
         persistent_workers=True,
     )
     for _ in range(2):
         started = time.perf_counter()
         for images, labels in batches:
-            images = images.to(device, non_blocking=True, memory_format=torch.channels_last)
-            with torch.autocast(device, torch.bfloat16, enabled=case.precision == "bfloat16"):
-                logits = model(images)
-            loss = torch.nn.functional.cross_entropy(logits.float(), labels.to(device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        loss.item()
+            images = images.to(DEVICE, non_blocking=True, memory_format=torch.channels_last)
+            logits = step(images, labels.to(DEVICE))
+        logits.cpu()  # Waits for a GPU.
     return len(batches.dataset) / (time.perf_counter() - started)
