@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
@@ -29,19 +29,27 @@ def _rate(seconds: float) -> float:
 
 
 def race(
-    contenders: Mapping[str, Callable[[], Work]], rounds: int, seconds: float
+    contenders: Mapping[str, Callable[[], Work]], rounds: int, seconds: float, hurry: bool = False
 ) -> dict[str, dict[str, Any]]:
-    """Each one's median images per second, and its seconds from a new process to a first result."""
+    """Each one's median images per second, and its seconds from a new process to a first result.
+
+    In a `hurry` they all start at once, and so have no start times.
+    """
     results: dict[str, dict[str, Any]] = {}
     with ExitStack() as stack:
-        ready = {}
-        for name, make_work in contenders.items():
-            process = stack.enter_context(
-                ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            )
+        spawn = multiprocessing.get_context("spawn")
+        processes = {n: stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in contenders}
+        starts, ready = {}, {}
+        for name, process in processes.items():
+            starts[name] = process.submit(_prepare, contenders[name])
+            if not hurry:
+                wait([starts[name]])
+        wait(starts.values())
+        for name, process in processes.items():
             try:
-                results[name] = {"start_seconds": process.submit(_prepare, make_work).result()}
+                start_seconds = starts[name].result()
                 process.submit(_rate, seconds).result()  # Lets the heap and the clocks settle.
+                results[name] = {} if hurry else {"start_seconds": start_seconds}
                 ready[name] = process
             except Exception as error:  # One that cannot run must not cost the others' results.
                 results[name] = {"error": f"{type(error).__name__}: {error}"[:300]}

@@ -19,7 +19,9 @@ PHOTOS = [f"{model}:224:32" for model in ("small_cnn", "resnet18", "resnet50", "
 PEERS = ("torch_eager", "torch_compiled", "stock_flax")
 
 
-def versus(case: str, task: str, peers: list[str], rounds: int, seconds: float) -> dict[str, Any]:
+def versus(
+    case: str, task: str, peers: list[str], rounds: int, seconds: float, hurry: bool = False
+) -> dict[str, Any]:
     work = Case.parse(case), task
     contenders = {
         "flaxcnn": partial(flaxcnn_work, *work, {}),
@@ -27,7 +29,8 @@ def versus(case: str, task: str, peers: list[str], rounds: int, seconds: float) 
         "torch_compiled": partial(torch_work, *work, compiled=True),
         "stock_flax": partial(flaxcnn_work, *work, {"runtime.lowering": "plain"}),
     }
-    results = race({name: contenders[name] for name in ("flaxcnn", *peers)}, rounds, seconds)
+    chosen = {name: contenders[name] for name in ("flaxcnn", *peers)}
+    results = race(chosen, rounds, seconds, hurry)
     rates = {name: result.get("images_per_second", 0) for name, result in results.items()}
     best = max((rate for name, rate in rates.items() if name.startswith("torch")), default=0)
     versions = {package: importlib.metadata.version(package) for package in ("jax", "torch")}
@@ -43,10 +46,13 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="per contender and round")
+    parser.add_argument("--hurry", action="store_true", help="start at once; no start times")
     options = parser.parse_args()
     for case in options.cases:
         for task in options.tasks:
-            result = versus(case, task, options.peers, options.rounds, options.seconds)
+            result = versus(
+                case, task, options.peers, options.rounds, options.seconds, options.hurry
+            )
             print(json.dumps(result), flush=True)
 
 

@@ -17,8 +17,6 @@ from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.runtime.devices import Devices
 
-FEW = 2
-
 
 class Outputs(NamedTuple):
     logits: Any
@@ -27,7 +25,7 @@ class Outputs(NamedTuple):
 
 
 class Forward:
-    """Every batch is padded to one of two sizes, so the model is compiled twice at most."""
+    """Batches are padded to one of a few sizes, so the model is seldom compiled again."""
 
     def __init__(
         self,
@@ -68,8 +66,11 @@ class Forward:
         return variables | self._arrange(variables)
 
     def batch_size_for(self, count: int) -> int:
-        """A few images go one to a device, and do not wait for a batch of padding."""
-        return self.devices.count if count <= FEW * self.devices.count else self.batch_size
+        """A few images should not wait for a whole batch of padding."""
+        each = self.batch_size // self.devices.count
+        while each > 1 and each * self.devices.count > count:
+            each = max(1, each // 4)
+        return each * self.devices.count
 
     def _batches(
         self, variables: Variables, images: Images, size: int, workers: int, flip: bool

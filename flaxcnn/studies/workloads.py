@@ -59,9 +59,12 @@ class Workloads:
         return waiting / (waiting + working) if working else 0.0
 
     def inference(self) -> Work:
+        """As many images as a training batch has, on a CPU. Padding is not counted."""
         forward = self.trainer.forward
-        batches = max(self._queued, self.job.order.batch_size // forward.batch_size)
-        return self._forward_work(forward, self.state.evaluated, batches)
+        count = self.job.order.batch_size
+        if not self.job.devices.is_cpu:
+            count = self._queued * forward.batch_size
+        return self._forward_work(forward, self.state.evaluated, count)
 
     def latency(self) -> Work:
         """One image on one device."""
@@ -70,14 +73,17 @@ class Workloads:
         variables = one.replicate(jax.device_get(self.state.evaluated))
         return self._forward_work(Forward(self.job.spec, one, batch_size=1), variables, 1)
 
-    def _forward_work(self, forward: Forward, variables: Variables, batches: int) -> Work:
-        train, rows = self.job.dataset.train, forward.devices.local_rows(forward.batch_size)
+    def _forward_work(self, forward: Forward, variables: Variables, count: int) -> Work:
+        size = forward.batch_size_for(count)
+        train, rows = self.job.dataset.train, forward.devices.local_rows(size)
         images = forward.devices.share_out(train.images[rows % len(train)])
         variables = jax.tree.map(jax.numpy.copy, variables)  # A training step would reuse them.
         variables = forward.prepared(variables)
 
         def work() -> int:
-            jax.block_until_ready([forward.program(variables, images) for _ in range(batches)])
-            return batches * forward.batch_size
+            jax.block_until_ready(
+                [forward.program(variables, images) for _ in range(0, count, size)]
+            )
+            return count
 
         return work

@@ -105,7 +105,9 @@ def samples(trainer: Trainer, state: TrainState, evaluation: Evaluation) -> dict
         classes, surest = np.unique(test.labels[surest_first], return_index=True)
         largest = np.argsort(-job.class_counts(test.labels)[classes], kind="stable")[:HEAT_MAPS]
         chosen = surest_first[surest[largest]]
-        maps = trainer.forward.collect("maps", state.evaluated, test.images[chosen])
+        compiled = trainer.forward.batch_size_for(len(test))
+        images = test.images[chosen]
+        maps = trainer.forward.collect("maps", state.evaluated, images, batch_size=compiled)
         if maps.ndim == 4:
             heat = jax.jit(grad_cam, static_argnums=0)(job.model, state.head_on_host(), maps)
             pictures |= group("cam", chosen) | {"cam_maps": heat}
