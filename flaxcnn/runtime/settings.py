@@ -4,6 +4,8 @@ import functools
 import os
 import platform
 import shutil
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,20 @@ def _one_device_per_core() -> bool:
         jax.config.update("jax_num_cpu_devices", min(core_count(), MOST_CPU_DEVICES))
     except RuntimeError:  # The caller has used JAX already, which fixed its devices.
         return False
+    _let_devices_keep_their_cores()
     return True
+
+
+def _let_devices_keep_their_cores() -> None:
+    """Each product wakes XLA's helper threads, which would push a device off its core and cache.
+
+    Under Linux's batch policy they keep their share of time, but do not preempt on waking.
+    """
+    jax.devices()  # Starts the threads.
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # A thread may have ended, and a sandbox may forbid the call.
+            if sys.platform == "linux" and name.read_text().strip() == "tf_XLAEigen":
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 # For programs that run once, and so take longer to optimise than to run.

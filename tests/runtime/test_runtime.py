@@ -1,6 +1,9 @@
+import os
+import sys
 import types
 
 import jax
+import psutil
 import pytest
 
 from flaxcnn import UserError
@@ -51,3 +54,12 @@ def test_a_step_that_cannot_fit_on_a_cpu_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("flaxcnn.host.memory_limit", lambda: 100_000)
     with pytest.raises(UserError, match=r"a step needs .* GiB"):
         helpers.train(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Scheduling policies are Linux's.")
+def test_only_xlas_helper_threads_give_way():
+    """They are found by name, which a new JAX may change."""
+    settings._let_devices_keep_their_cores()
+    policies = [os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()]
+    assert os.SCHED_BATCH in policies
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
