@@ -9,8 +9,11 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
+import psutil
+
 from flaxcnn.studies.timing import Work, rate
 
+MOST_TRIES = 4
 _work: Work
 
 
@@ -25,7 +28,13 @@ def _prepare(make_work: Callable[[], Work]) -> float:
 
 
 def _rate(seconds: float) -> float:
-    return rate(_work, seconds)
+    """A lap in which the heap still grew is run again: fresh pages are not the steady state."""
+    for _ in range(MOST_TRIES):
+        before = psutil.Process().memory_info().rss
+        result = rate(_work, seconds)
+        if psutil.Process().memory_info().rss < 1.02 * before:
+            break
+    return result
 
 
 def race(
@@ -48,7 +57,7 @@ def race(
         for name, process in processes.items():
             try:
                 start_seconds = starts[name].result()
-                process.submit(_rate, seconds).result()  # Lets the heap and the clocks settle.
+                process.submit(_rate, seconds).result()  # Warms up.
                 results[name] = {} if hurry else {"start_seconds": start_seconds}
                 ready[name] = process
             except Exception as error:  # One that cannot run must not cost the others' results.
@@ -57,5 +66,6 @@ def race(
             {n: p.submit(_rate, seconds).result() for n, p in ready.items()} for _ in range(rounds)
         ]
     for name in ready:
-        results[name]["images_per_second"] = statistics.median(lap[name] for lap in laps)
+        rates = [lap[name] for lap in laps]
+        results[name] |= {"images_per_second": statistics.median(rates), "laps": rates}
     return results
