@@ -69,7 +69,7 @@ def _tasks(rehearse: bool) -> dict[str, Callable[[], dict[str, Any]]]:
     ):
         tasks[f"versus {case}"] = partial(versus, case, "training", peers, 3, seconds)
         if "whole run" not in tasks:
-            tasks["whole run"] = partial(whole_run, case, 128 if rehearse else 50_000, seconds)
+            tasks["whole run"] = partial(whole_run, case, 128 if rehearse else 50_000)
     return tasks
 
 

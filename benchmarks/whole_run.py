@@ -7,11 +7,12 @@ import argparse
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,43 +20,51 @@ import psutil
 
 from benchmarks.contenders import Case, flaxcnn_workloads, options_for
 from flaxcnn.runs import Run
-from flaxcnn.studies.timing import median_rate
+from flaxcnn.studies.timing import Work, rate
 
 EPOCHS = 6
+TURN_SECONDS = 2
 
 
-def _watch(options: dict[str, Any], workdir: Path, cache: Path) -> dict[str, Any]:
-    """Run the command, and note the clock and its memory as each epoch ends."""
+def _start(options: dict[str, Any], workdir: Path, cache: Path) -> tuple[psutil.Popen, float]:
+    """The command, once its first epoch has ended, and the seconds that it took to a first step."""
     command = [sys.executable, "-m", "flaxcnn.main", "train", "--config", "cifar100_resnet18"]
     command += [f"--config.{key}={value}" for key, value in options.items()]
     started, run = time.monotonic(), Run(workdir)
     environment = os.environ | {"FLAXCNN_CACHE": str(cache)}
     process = psutil.Popen([*command, "--workdir", workdir], env=environment, stdout=sys.stderr)
-    seconds, memory = [], []
-    while process.poll() is None:
-        ended = len(run.history()) - len(seconds)
-        seconds += [time.monotonic() - started] * ended
-        memory += [process.memory_info().rss >> 20] * ended
+    while not (history := run.history()):
+        if process.poll() is not None:
+            raise RuntimeError(f"flaxcnn train ended with status {process.returncode}.")
         time.sleep(0.05)
+    epoch = history[0]["step"] * options["train.batch_size"] / history[0]["images_per_second"]
+    return process, time.monotonic() - started - epoch
+
+
+def _take_turns(process: psutil.Popen, run: Run, bare_step: Work, images: int) -> dict[str, Any]:
+    """A shared machine's speed drifts, so the run is paused at intervals for the bare step."""
+    # The first epoch includes compilation, the second the first report, and the last evaluation.
+    timed = range(2, EPOCHS - 1)
+    paused, bare_rates, memory = 0.0, [], {}
+    while process.poll() is None:
+        process.suspend()
+        started, ended = time.monotonic(), len(run.history())
+        memory[ended] = process.memory_info().rss >> 20
+        if ended in timed:
+            bare_rates.append(rate(bare_step, TURN_SECONDS / 2))
+            paused += time.monotonic() - started
+        process.resume()
+        with suppress(psutil.TimeoutExpired):
+            process.wait(TURN_SECONDS)
     if process.returncode:
         raise RuntimeError(f"flaxcnn train ended with status {process.returncode}.")
-    history, batch_size = run.history(), options["train.batch_size"]
-    images = history[0]["step"] * batch_size
-    # The first epoch includes compilation, the second the first report, and the last evaluation.
-    between = history[-2]["wall_seconds"] - history[1]["wall_seconds"]
+    history = run.history()
+    seconds = history[timed[-1]]["wall_seconds"] - history[timed[0] - 1]["wall_seconds"] - paused
     return {
-        "seconds_to_first_step": seconds[0] - images / history[0]["images_per_second"],
-        "images_per_second": images * (len(history) - 3) / between,
+        "images_per_second": images * len(timed) / seconds,
+        # On a GPU, those epochs may all fit in one turn.
+        "bare_images_per_second": statistics.mean(bare_rates or [rate(bare_step, TURN_SECONDS)]),
         "memory_mib_by_epoch": memory,
-    }
-
-
-def _bare_step(options: dict[str, Any], seconds: float) -> dict[str, float]:
-    workloads = flaxcnn_workloads(options)
-    work = workloads.training()
-    return {
-        "images_per_second": median_rate(work, seconds),
-        "input_wait_share": workloads.input_wait_share(8),
     }
 
 
@@ -68,31 +77,33 @@ def _data_loader(case: Case, source: Path) -> float:
     return torch_epoch.images_per_second(case, source)
 
 
-def _alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def whole_run(text: str, images: int, seconds: float) -> dict[str, Any]:
+def whole_run(text: str, images: int) -> dict[str, Any]:
     case = Case.parse(text)
+    # The run and the bare step share one card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         source, cache = case.write_source(folder, images), folder / "cache"
         schedule = {"train.epochs": EPOCHS, "train.evaluate_every": EPOCHS}
         options = options_for(case, source) | schedule
-        cold = _watch(options, folder / "cold", cache)
-        warm = _watch(options, folder / "warm", cache)
-        bare = _alone(_bare_step, options, seconds)
-        loader = _alone(_data_loader, case, source)
-    rate = (cold["images_per_second"] + warm["images_per_second"]) / 2
+        process, cold = _start(options, folder / "cold", cache)
+        process.kill()
+        process.wait()
+        workloads = flaxcnn_workloads(options)
+        bare_step, waiting = workloads.training(), workloads.input_wait_share(8)
+        process, warm = _start(options, folder / "warm", cache)
+        per_epoch = images + -images % case.batch_size
+        result = _take_turns(process, Run(folder / "warm"), bare_step, per_epoch)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as alone:
+            loader = alone.submit(_data_loader, case, source).result()
     return {
         "case": text,
-        "share_of_bare_step": rate / bare["images_per_second"],
-        "ratio_to_data_loader": rate / loader,
-        "cold_cache": cold,
-        "warm_cache": warm,
-        "bare_step": bare,
+        "share_of_bare_step": result["images_per_second"] / result["bare_images_per_second"],
+        "ratio_to_data_loader": result["images_per_second"] / loader,
+        "seconds_to_first_step": {"cold": cold, "warm": warm},
+        "input_wait_share": waiting,
         "data_loader_images_per_second": loader,
+        **result,
     }
 
 
@@ -100,9 +111,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", help=Case.parse.__doc__)
     parser.add_argument("--images", type=int, default=50_000, help="per epoch")
-    parser.add_argument("--seconds", type=float, default=8, help="for timing the bare step")
     options = parser.parse_args()
-    print(json.dumps(whole_run(options.case, options.images, options.seconds)))
+    print(json.dumps(whole_run(options.case, options.images)))
 
 
 if __name__ == "__main__":

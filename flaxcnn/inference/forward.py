@@ -66,9 +66,9 @@ class Forward:
         return variables | self._arrange(variables)
 
     def batch_size_for(self, count: int) -> int:
-        """A few images should not wait for a whole batch of padding."""
+        """The largest that adds no more than an eighth in padding."""
         each = self.batch_size // self.devices.count
-        while each > 1 and each * self.devices.count > count:
+        while each > 1 and -count % (each * self.devices.count) > count / 8:
             each = max(1, each // 4)
         return each * self.devices.count
 
