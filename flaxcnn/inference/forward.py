@@ -66,10 +66,10 @@ class Forward:
         return variables | self._arrange(variables)
 
     def batch_size_for(self, count: int) -> int:
-        """The largest that adds no more than an eighth in padding."""
+        """The largest that adds no more than a third in padding."""
         each = self.batch_size // self.devices.count
-        while each > 1 and -count % (each * self.devices.count) > count / 8:
-            each = max(1, each // 4)
+        while each > 1 and -count % (each * self.devices.count) > count / 3:
+            each //= 2
         return each * self.devices.count
 
     def _batches(
