@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import jax
 import pytest
 from hypothesis import settings
 
@@ -34,3 +35,11 @@ def finished_run(tmp_path_factory):
 @pytest.fixture
 def run_copy(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture
+def unoptimized():
+    """For tests that compile many programs and hardly run them: it halves their time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
