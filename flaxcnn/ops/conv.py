@@ -83,7 +83,7 @@ KERNEL_VALUE_COST = 40
 
 
 def _inference_scheme(windows: Windows, kernel: jax.Array, dtype: Any) -> product.Scheme:
-    """One that suits a large batch serves them all, so no image's result depends on the others."""
+    """One that suits a large batch serves them all, so the batch's size hardly changes a result."""
     return _cheapest_scheme(windows, 64, kernel, dtype == jnp.float32)
 
 
