@@ -57,7 +57,7 @@ def test_a_copied_model_predicts_the_same_on_every_kind_of_input(finished_run, p
         assert [prediction.top for prediction in predictor.predict(images)] == expected
     assert dict(predictor.predict(arrays[0])[0].top) == pytest.approx(dict(expected[0]), abs=1e-6)
     assert len(predictor.predict(np.stack(arrays * 70), top_k=1)) == 280
-    assert predictor.forward.program._cache_size() == 2  # For a few, and for many.
+    assert predictor.forward.program._cache_size() == 3  # For one, for four and for many.
 
 
 def test_one_bad_file_is_named_and_names_stay_text(run_copy, photos, capsys, monkeypatch):
