@@ -21,9 +21,6 @@ def private_cache(tmp_path_factory):
     # Two devices on any machine, here and in the processes that tests start.
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
     helpers.use_two_cpu_devices()
-    # Most tests compile programs and hardly run them, and LLVM's passes would double their time.
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    jax.config.update("jax_disable_most_optimizations", True)
     runtime_settings.start()
 
 
@@ -41,8 +38,8 @@ def run_copy(finished_run, tmp_path):
 
 
 @pytest.fixture
-def optimized():
-    """For tests of the compiled code itself, and those that run it for long."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
+def unoptimized():
+    """For tests that compile many programs and hardly run them: it halves their time."""
     jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

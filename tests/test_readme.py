@@ -14,8 +14,6 @@ from flaxcnn.config import ModelConfig
 from flaxcnn.models.pretrained import load_pretrained
 from tests import helpers
 
-pytestmark = pytest.mark.usefixtures("optimized")
-
 README = (helpers.ROOT / "README.md").read_text()
 
 

@@ -123,7 +123,7 @@ def test_profile(tmp_path):
 
 
 @pytest.mark.parametrize("name", registry.BUILT_IN)
-def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys):
+def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys, unoptimized):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("jax2onnx")
     # The deepest ResNets differ from ResNet-50 only in repeating its block.

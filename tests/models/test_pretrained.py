@@ -15,8 +15,6 @@ from flaxcnn.models.spec import ModelSpec
 from flaxcnn.runtime.devices import Devices
 from tests import helpers
 
-pytestmark = pytest.mark.usefixtures("optimized")
-
 
 @pytest.mark.parametrize("name", ["mobilenet_v2", "resnet18", "resnet34", "resnet50"])
 def test_logits_match_timm(name):

@@ -23,8 +23,6 @@ from flaxcnn.ops.winograd import Winograd
 from flaxcnn.runtime.devices import Devices
 from tests.helpers import relative_error
 
-pytestmark = pytest.mark.usefixtures("optimized")
-
 BOUNDS = {("float32", True): 1e-5, ("bfloat16", True): 1.5e-2, ("bfloat16", False): 6e-3}
 
 

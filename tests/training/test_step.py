@@ -16,8 +16,6 @@ from flaxcnn.training.state import initial_state
 from flaxcnn.training.trainer import Trainer
 from tests import helpers
 
-pytestmark = pytest.mark.usefixtures("optimized")
-
 STILL = {"augment.crop_padding": 0, "augment.color_jitter": 0, "model.dropout": 0}
 
 
