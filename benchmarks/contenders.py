@@ -82,18 +82,19 @@ def torch_work(case: Case, task: str, compiled: bool) -> Work:
     keep_freed_memory()
     import torch
 
-    from benchmarks.torch_step import DEVICE, make_step
+    from benchmarks.torch_step import DEVICE, make_step, replaying
 
     step = make_step(case, task == "training", compiled)
     count = 1 if task == "latency" else case.batch_size
     images = torch.from_numpy(case.random_images(count)).to(DEVICE).permute(0, 3, 1, 2) / 64 - 2
     labels = torch.arange(count, device=DEVICE) % CLASSES
+    replay = replaying(step, images, labels)
     # A GPU needs work queued up to be kept busy.
     repeats = 32 if DEVICE == "cuda" and task != "latency" else 1
 
     def work() -> int:
         for _ in range(repeats):
-            step(images, labels)
+            replay()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
         return repeats * count

@@ -1,6 +1,7 @@
 """PyTorch's step at its best: autocast, channels-last and a fused optimizer."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch._inductor.config
@@ -21,7 +22,7 @@ def make_step(
     model = model.to(DEVICE, memory_format=torch.channels_last).train(training)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4, fused=True)
     if compiled:
-        model = torch.compile(model, mode="reduce-overhead" if DEVICE == "cuda" else None)
+        model = torch.compile(model)
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=case.precision == "bfloat16")
@@ -34,3 +35,19 @@ def make_step(
         return logits
 
     return step
+
+
+def replaying(step: Callable[..., torch.Tensor], *batch: torch.Tensor) -> Callable[[], object]:
+    """On a GPU, the whole step as one CUDA graph: "reduce-overhead" leaves the optimizer out."""
+    call = partial(step, *batch)
+    if DEVICE != "cuda":
+        return call
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    # The graph holds only addresses, so the model and the batch must be kept alive.
+    return lambda alive=call: graph.replay()

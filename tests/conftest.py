@@ -18,6 +18,8 @@ def private_cache(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     shared_by_workers = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     os.environ["FLAXCNN_CACHE"] = str(shared_by_workers / "cache")
+    # Test workers and the processes that they start may share one GPU.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # Two devices on any machine, here and in the processes that tests start.
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
     helpers.use_two_cpu_devices()

@@ -31,6 +31,9 @@ TINY = {
     "model.dropout": 0.1,
     "train.epochs": 3,
     "train.batch_size": 120,
+    # As on a CPU, so that a GPU too repeats its results and can stop after any step.
+    "runtime.deterministic": True,
+    "runtime.steps_per_dispatch": 1,
 }
 
 

@@ -2,6 +2,7 @@ import csv
 import json
 
 import numpy as np
+import jax
 import pytest
 from PIL import Image
 
@@ -126,7 +127,7 @@ def test_benchmark(capsys):
     assert result["images_per_second"] == pytest.approx(
         result["devices"] * result["images_per_second_per_device"]
     )
-    assert [row["devices"] for row in result["scaling"]] == [1, 2]
+    assert [row["devices"] for row in result["scaling"]] == [1, 2][: jax.device_count()]
     assert result["collectives"]["all-reduce"]["bytes"] >= 4 * result["parameters"] * 0.9
     assert 0 <= result["input_wait_share"] < 1
     assert min(result[key] for key in ("utilization", "peak_memory_bytes", "latency_ms")) > 0

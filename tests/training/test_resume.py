@@ -1,13 +1,17 @@
 """Runs that are killed, stopped, damaged or short of disk. FLAXCNN_KILLS sets how many kills."""
 
+import json
 import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 import types
 
+import jax
 import numpy as np
 import pytest
 
@@ -119,6 +123,31 @@ def test_checkpoints_follow_the_clock(finished_run):
 def test_resuming_on_other_devices_and_lowering(stopped, finished_run):
     helpers.train(stopped, {"runtime.devices": 1, "runtime.lowering": "plain"})
     assert_same_run(stopped, finished_run, tolerance=2e-3)
+
+
+def test_resuming_within_a_block_of_steps(stopped, finished_run):
+    helpers.train(stopped, {"runtime.steps_per_dispatch": 5, "runtime.deterministic": False})
+    assert_same_run(stopped, finished_run, tolerance=2e-3)
+
+
+@pytest.fixture
+def on_cpu():
+    if jax.default_backend() == "cpu":
+        pytest.skip("needs an accelerator")
+    return {"JAX_PLATFORMS": "cpu"}
+
+
+def test_an_accelerators_checkpoint_resumes_on_a_cpu(on_cpu, stopped, finished_run):
+    finish(start_training(stopped, env=on_cpu))
+    assert_same_run(stopped, finished_run, tolerance=2e-3)
+
+
+def test_an_accelerators_model_predicts_the_same_on_a_cpu(on_cpu, finished_run):
+    command = [sys.executable, "-m", "flaxcnn.main", "evaluate", finished_run, "--json"]
+    scores = json.loads(subprocess.check_output(command, env=os.environ | on_cpu))
+    summary = helpers.summary(finished_run)
+    assert scores["top1"] == summary["top1"]
+    assert scores["loss"] == pytest.approx(summary["loss"], abs=1e-5)
 
 
 def flip_a_bit(path):

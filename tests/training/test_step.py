@@ -113,6 +113,9 @@ def test_accumulation_gives_the_whole_batch_gradient():
 
 
 def test_devices_exchange_only_sums():
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+
     def exchanges(overrides):
         (program,) = take_steps(helpers.job(overrides), 1)[2].programs.values()
         return collectives(program.as_text())
