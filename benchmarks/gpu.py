@@ -35,7 +35,7 @@ def _toggled(form: str) -> dict[str, Any]:
 # Each is timed beside the defaults, on a model where it could matter.
 CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
     "resnet18:32:128": {
-        "cuda_graphs": {"runtime.cuda_graphs": True},
+        "no_cuda_graphs": {"runtime.cuda_graphs": False},
         "one_step_per_dispatch": {"runtime.steps_per_dispatch": 1},
         "padded_channels": _toggled("padded_channels"),
         "fused_norm": _toggled("fused_norm"),
@@ -51,7 +51,7 @@ def _candidates(case: str, settings: dict[str, dict[str, Any]], seconds: float) 
         name: partial(flaxcnn_work, Case.parse(case), "training", overrides)
         for name, overrides in settings.items()
     }
-    results = race(contenders, rounds=3, seconds=seconds)
+    results = race(contenders, rounds=3, seconds=seconds, hurry=True)
     return {name: result | {"settings": settings[name]} for name, result in results.items()}
 
 
@@ -63,14 +63,11 @@ def _tasks(rehearse: bool) -> dict[str, Callable[[], dict[str, Any]]]:
         tasks[f"settings {case}"] = partial(
             _candidates, TINY if rehearse else case, settings, seconds
         )
+    cases = [TINY] if rehearse else [*STUDY, *PHOTOS]
     peers = ["torch_eager", "torch_compiled"]
-    for case in (
-        [TINY] if rehearse else dict.fromkeys(["resnet18:32:128", "hybrid:32:128", *PHOTOS, *STUDY])
-    ):
-        tasks[f"versus {case}"] = partial(versus, case, "training", peers, 3, seconds)
-        if "whole run" not in tasks:
-            tasks["whole run"] = partial(whole_run, case, 128 if rehearse else 50_000)
-    return tasks
+    tasks["versus"] = lambda: {"cases": list(versus(cases, "training", peers, 3, seconds, True))}
+    whole = (TINY, 128) if rehearse else ("resnet18:32:128", 50_000)
+    return tasks | {"whole run": partial(whole_run, *whole)}
 
 
 def _in_own_process(task: str, rehearse: bool, seconds: float) -> dict[str, Any] | None:

@@ -1,8 +1,6 @@
 """Time a command by how many images PyTorch trains ResNet-18 on meanwhile, on the same CPU.
 
-    python -m benchmarks.in_torch_time train --config cifar100_fast
-
-A shared machine's speed drifts, so the command is paused at intervals for a lap of PyTorch.
+python -m benchmarks.in_torch_time train --config cifar100_fast
 """
 
 import json
@@ -10,12 +8,11 @@ import os
 import statistics
 import sys
 import tempfile
-import time
-from contextlib import suppress
 
 import psutil
 
 from benchmarks.contenders import Case, torch_work
+from benchmarks.turns import pauses
 from flaxcnn.studies.timing import rate
 
 TURN_SECONDS, LAP_SECONDS = 45, 2
@@ -31,18 +28,9 @@ def main(arguments: list[str]) -> None:
             env=os.environ | {"FLAXCNN_CACHE": empty_cache},
             stdout=sys.stderr,
         )
-        status = None
-        while status is None:
-            started = time.monotonic()
-            process.resume()
-            with suppress(psutil.TimeoutExpired):
-                status = process.wait(TURN_SECONDS)
-            seconds += time.monotonic() - started
-            if status is None:
-                process.suspend()
+        for turn in pauses(process, TURN_SECONDS):
+            seconds += turn
             rates.append(rate(work, LAP_SECONDS))
-    if status:
-        sys.exit(status)
     images = seconds * statistics.mean(rates)
     print(json.dumps({"seconds": seconds, "torch_images": images, "torch_rates": rates}))
 

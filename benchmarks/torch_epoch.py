@@ -1,6 +1,5 @@
 """The usual torchvision script: the study's augmentation in DataLoader workers."""
 
-import os
 import time
 from pathlib import Path
 
@@ -36,14 +35,14 @@ class Augmented(Dataset):
         return self.transform(Image.fromarray(self.images[index])), self.labels[index]
 
 
-def images_per_second(case: Case, source: Path) -> float:
+def images_per_second(case: Case, source: Path, workers: int) -> float:
     """Of the second epoch, once the workers run and cuDNN has chosen its kernels."""
     step = make_step(case, training=True, compiled=False)
     batches = DataLoader(
         Augmented(source),
         case.batch_size,
         shuffle=True,
-        num_workers=min(8, len(os.sched_getaffinity(0))),
+        num_workers=workers,
         pin_memory=DEVICE == "cuda",
         persistent_workers=True,
     )

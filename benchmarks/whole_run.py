@@ -12,18 +12,20 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks.contenders import Case, flaxcnn_workloads, options_for
+from benchmarks.turns import pauses
+from flaxcnn.host import core_count
 from flaxcnn.runs import Run
 from flaxcnn.studies.timing import Work, rate
 
 EPOCHS = 6
 TURN_SECONDS = 2
+LOADER_WORKERS = (4, 8)
 
 
 def _start(options: dict[str, Any], workdir: Path, cache: Path) -> tuple[psutil.Popen, float]:
@@ -41,40 +43,37 @@ def _start(options: dict[str, Any], workdir: Path, cache: Path) -> tuple[psutil.
     return process, time.monotonic() - started - epoch
 
 
-def _take_turns(process: psutil.Popen, run: Run, bare_step: Work, images: int) -> dict[str, Any]:
-    """A shared machine's speed drifts, so the run is paused at intervals for the bare step."""
+def _take_turns(
+    process: psutil.Popen, run: Run, bare_step: Work, images: int, is_cpu: bool
+) -> dict[str, Any]:
     # The first epoch includes compilation, the second the first report, and the last evaluation.
     timed = range(2, EPOCHS - 1)
     paused, bare_rates, memory = 0.0, [], {}
-    while process.poll() is None:
-        process.suspend()
+    # A GPU would go on with its queue through a pause.
+    for _ in pauses(process, TURN_SECONDS if is_cpu else None):
         started, ended = time.monotonic(), len(run.history())
-        memory[ended] = process.memory_info().rss >> 20
+        if process.poll() is None:
+            memory[ended] = process.memory_info().rss >> 20
         if ended in timed:
             bare_rates.append(rate(bare_step, TURN_SECONDS / 2))
             paused += time.monotonic() - started
-        process.resume()
-        with suppress(psutil.TimeoutExpired):
-            process.wait(TURN_SECONDS)
-    if process.returncode:
-        raise RuntimeError(f"flaxcnn train ended with status {process.returncode}.")
     history = run.history()
     seconds = history[timed[-1]]["wall_seconds"] - history[timed[0] - 1]["wall_seconds"] - paused
     return {
         "images_per_second": images * len(timed) / seconds,
-        # On a GPU, those epochs may all fit in one turn.
         "bare_images_per_second": statistics.mean(bare_rates or [rate(bare_step, TURN_SECONDS)]),
         "memory_mib_by_epoch": memory,
     }
 
 
-def _data_loader(case: Case, source: Path) -> float:
+def _data_loader(case: Case, source: Path) -> dict[int, float]:
     from flaxcnn.runtime.memory import keep_freed_memory
 
     keep_freed_memory()
     from benchmarks import torch_epoch
 
-    return torch_epoch.images_per_second(case, source)
+    counts = {min(workers, core_count()) for workers in LOADER_WORKERS}
+    return {count: torch_epoch.images_per_second(case, source, count) for count in counts}
 
 
 def whole_run(text: str, images: int) -> dict[str, Any]:
@@ -93,16 +92,17 @@ def whole_run(text: str, images: int) -> dict[str, Any]:
         bare_step, waiting = workloads.training(), workloads.input_wait_share(8)
         process, warm = _start(options, folder / "warm", cache)
         per_epoch = images + -images % case.batch_size
-        result = _take_turns(process, Run(folder / "warm"), bare_step, per_epoch)
+        is_cpu = workloads.job.devices.is_cpu
+        result = _take_turns(process, Run(folder / "warm"), bare_step, per_epoch, is_cpu)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as alone:
             loader = alone.submit(_data_loader, case, source).result()
     return {
         "case": text,
         "share_of_bare_step": result["images_per_second"] / result["bare_images_per_second"],
-        "ratio_to_data_loader": result["images_per_second"] / loader,
+        "ratio_to_data_loader": result["images_per_second"] / max(loader.values()),
         "seconds_to_first_step": {"cold": cold, "warm": warm},
         "input_wait_share": waiting,
-        "data_loader_images_per_second": loader,
+        "data_loader_images_per_second_by_workers": loader,
         **result,
     }
 

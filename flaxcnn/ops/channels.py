@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from flaxcnn.ops.chunks import largest_divisor
@@ -39,6 +40,24 @@ def channel_sum(
     grouped = [array.reshape(images, -1, count, channels) for array in arrays]
     terms = [[lax.index_in_dim(x, i, 2, keepdims=False) for x in grouped] for i in range(count)]
     return add_up(function, terms).sum(axis=1 if per_image else (0, 1))
+
+
+def channel_moments(
+    weigh: Callable[..., jax.Array], *arrays: jax.Array, lowering: Lowering
+) -> tuple[jax.Array, jax.Array]:
+    """The `channel_sum` of `weigh`, and of `weigh` times the last array, in one pass."""
+    if "folded_sums" in lowering:
+        zero_one = np.array([[0], [1]], "f4")
+
+        def both(*values: jax.Array) -> jax.Array:
+            one_and_last = values[-1][..., None, :] * zero_one + (1 - zero_one)
+            return weigh(*values)[..., None, :] * one_and_last
+
+        first, second = channel_sum(both, *arrays, lowering=lowering)
+        return first, second
+    exact = [array.astype(jnp.float32) for array in arrays]
+    weights = weigh(*exact)
+    return weights.sum((0, 1, 2)), (weights * exact[-1]).sum((0, 1, 2))
 
 
 def standardize(

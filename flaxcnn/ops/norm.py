@@ -5,11 +5,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from flaxcnn.ops.activations import Activation, activate, pull_back
-from flaxcnn.ops.channels import channel_sum
+from flaxcnn.ops.channels import channel_moments
 from flaxcnn.ops.lowering import Lowering
 
 EPSILON = 1e-5
@@ -65,11 +64,6 @@ def _plain(
     return normalize(images, mean, variance, scale, bias, activation=activation), mean, variance
 
 
-def _one_and(x: jax.Array) -> jax.Array:
-    """1 and `x` on a new axis before the channels, so that one pass gives two sums."""
-    return x[..., None, :] * np.array([[0], [1]], "f4") + np.array([[1], [0]], "f4")
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _fused(
     lowering: Lowering, activation: Activation, images: jax.Array, scale: jax.Array, bias: jax.Array
@@ -80,8 +74,8 @@ def _fused(
 def _forward(
     lowering: Lowering, activation: Activation, images: jax.Array, scale: jax.Array, bias: jax.Array
 ) -> tuple[Normalized, tuple[jax.Array, ...]]:
-    sums = channel_sum(lambda x: x[..., None, :] * _one_and(x), images, lowering=lowering)
-    mean, mean_square = sums / float(math.prod(images.shape[:-1]))
+    sums = channel_moments(jnp.asarray, images, lowering=lowering)
+    mean, mean_square = (total / float(math.prod(images.shape[:-1])) for total in sums)
     variance = jnp.maximum(mean_square - mean**2, 0)
     outputs = normalize(images, mean, variance, scale, bias, activation=activation)
     return (outputs, mean, variance), (images, mean, variance, scale, bias)
@@ -97,12 +91,7 @@ def _backward(
         """Recomputing the activation's input is cheaper than storing it."""
         return pull_back(cotangent, x * gain + offset, activation)
 
-    of_bias, product = channel_sum(
-        lambda cotangent, x: before_activation(cotangent, x)[..., None, :] * _one_and(x),
-        cotangents[0],
-        images,
-        lowering=lowering,
-    )
+    of_bias, product = channel_moments(before_activation, cotangents[0], images, lowering=lowering)
     count, inverse_deviation = float(math.prod(images.shape[:-1])), lax.rsqrt(variance + EPSILON)
     of_scale = (product - mean * of_bias) * inverse_deviation
     slope = gain * of_scale * inverse_deviation / count

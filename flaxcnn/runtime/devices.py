@@ -128,9 +128,7 @@ class Devices:
                 return function(*args)
 
         options.setdefault("out_shardings", self.replicated)
-        compiler_options = settings.compiler_options(self.runtime, len(self.mesh.local_devices))
-        if runs_once and self.is_cpu:
-            compiler_options |= settings.QUICK_TO_COMPILE
+        compiler_options = settings.compiler_options(self.runtime, [*self.mesh.devices], runs_once)
         return jax.jit(on_mesh, compiler_options=compiler_options, **options)
 
     def check_memory(self, program: Any) -> None:

@@ -5,7 +5,8 @@ import os
 import platform
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,10 @@ def start() -> bool:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("programs")))
         jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    # Before JAX starts its threads, each of which would otherwise take an arena of its own.
-    keep_freed_memory()
+    # Before JAX starts its threads, each of which would otherwise take an arena of its own. Beside
+    # a GPU, the threads that compile and read images would only queue for the one arena.
+    if not _has_nvidia_card() or jax.config.values["jax_platforms"] == "cpu":
+        keep_freed_memory()
     # LLVM would unroll loops over 32 channels or fewer in place of vectorising them, which is up
     # to 20 times slower. XLA takes this option from the environment alone, and skips unknown keys.
     if "xla_backend_extra_options" not in (flags := os.environ.get("XLA_FLAGS", "")):
@@ -67,30 +70,74 @@ def _let_devices_keep_their_cores() -> None:
 
 
 # For programs that run once, and so take longer to optimise than to run.
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+QUICK_TO_COMPILE = {
+    "cpu": {"xla_backend_optimization_level": 0},
+    "gpu": {"xla_gpu_autotune_level": 0},
+}
+# XLA's own list, and convolutions.
+CAPTURED = (
+    "FUSION",
+    "DYNAMIC_SLICE_FUSION",
+    "CONDITIONAL",
+    "CUBLAS",
+    "CUBLASLT",
+    "CUDNN",
+    "CUSTOM_CALL",
+    "CONVOLUTION",
+)
 
 
-def compiler_options(runtime: RuntimeConfig, devices: int) -> dict[str, Any]:
-    wanted: dict[str, Any] = {}
-    if jax.default_backend() == "cpu":
-        wanted["xla_cpu_prefer_vector_width"] = 512
-        # Keeps each value close to its use, and so in the cache.
-        wanted["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-        # Before 0.12, the first would remove the barriers that `ops` steers fusion with. The second
-        # splits loops among threads, which is a loss where every core is a device.
-        passes = {
-            "cse_barrier_expander": jax.__version_info__ < (0, 12),
-            "cpu-parallel-task-assigner": devices >= core_count(),
-        }
-        if unwanted := [name for name, is_unwanted in passes.items() if is_unwanted]:
-            wanted["xla_disable_hlo_passes"] = ",".join(unwanted)
-    if jax.default_backend() == "gpu" and runtime.deterministic:
-        wanted["xla_gpu_deterministic_ops"] = True
-    if jax.default_backend() == "gpu" and runtime.cuda_graphs:
-        option = "xla_gpu_enable_command_buffer"
-        kinds = ("FUSION", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL", "CONVOLUTION", "WHILE")
-        wanted[option] = ",".join(kind for kind in kinds if is_known(option, kind))
+@contextmanager
+def prebuilt_random_kernel() -> Iterator[None]:
+    """A GPU would otherwise compile a generator for each weight, which triples the wait."""
+    option = "jax_threefry_gpu_kernel_lowering"
+    before = jax.config.values[option]
+    jax.config.update(option, True)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
+
+
+def compiler_options(
+    runtime: RuntimeConfig, devices: Sequence[Any], runs_once: bool = False
+) -> dict[str, Any]:
+    backend, wanted = jax.default_backend(), {}
+    if backend == "cpu":
+        wanted = _cpu_options(sum(each.process_index == jax.process_index() for each in devices))
+    if backend == "gpu":
+        wanted = _gpu_options(runtime, len(devices))
+    if runs_once:
+        wanted |= QUICK_TO_COMPILE.get(backend, {})
     return {name: value for name, value in wanted.items() if is_known(name, value)}
+
+
+def _cpu_options(local_devices: int) -> dict[str, Any]:
+    wanted: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    # Keeps each value close to its use, and so in the cache.
+    wanted["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    # Before 0.12, the first would remove the barriers that `ops` steers fusion with. The second
+    # splits loops among threads, which is a loss where every core is a device.
+    passes = {
+        "cse_barrier_expander": jax.__version_info__ < (0, 12),
+        "cpu-parallel-task-assigner": local_devices >= core_count(),
+    }
+    if unwanted := [name for name, is_unwanted in passes.items() if is_unwanted]:
+        wanted["xla_disable_hlo_passes"] = ",".join(unwanted)
+    return wanted
+
+
+def _gpu_options(runtime: RuntimeConfig, devices: int) -> dict[str, Any]:
+    wanted: dict[str, Any] = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+    if runtime.deterministic:
+        wanted["xla_gpu_deterministic_ops"] = True
+    # Graphs have not been tried beside collectives.
+    if runtime.cuda_graphs or (runtime.cuda_graphs is None and devices == 1):
+        option = "xla_gpu_enable_command_buffer"
+        wanted[option] = ",".join(kind for kind in CAPTURED if is_known(option, kind))
+        # Weight gradients and updates then run beside the rest of the backward pass.
+        wanted["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+    return wanted
 
 
 @functools.cache
@@ -123,10 +170,11 @@ def has_bfloat16(device: Any) -> bool:
     return not major.isdigit() or int(major) >= 8
 
 
+def _has_nvidia_card() -> bool:
+    nodes = ("/dev/nvidiactl", "/dev/dxg")
+    return shutil.which("nvidia-smi") is not None and any(Path(node).exists() for node in nodes)
+
+
 def has_unused_gpu() -> bool:
     """Whether the machine has an NVIDIA card although JAX runs on the CPU."""
-    return (
-        jax.default_backend() == "cpu"
-        and shutil.which("nvidia-smi") is not None
-        and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
-    )
+    return jax.default_backend() == "cpu" and _has_nvidia_card()

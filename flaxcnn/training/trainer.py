@@ -14,14 +14,13 @@ from flaxcnn.data import pipeline
 from flaxcnn.data.dataset import Images, Split
 from flaxcnn.inference.forward import Forward
 from flaxcnn.inference.scoring import Evaluation
-from flaxcnn.ops.chunks import largest_divisor
 from flaxcnn.progress import counting
 from flaxcnn.training.job import Job
 from flaxcnn.training.state import Settings, TrainState
 from flaxcnn.training.step import Batch, Step
 
 # On an accelerator, a step of a small model takes less time than launching it.
-MOST_STEPS_PER_DISPATCH = 32
+USUAL_DISPATCH, DISPATCH_RANGE = 32, range(8, 257)
 
 
 class Trainer:
@@ -49,8 +48,8 @@ class Trainer:
             return 1
         # A divisor of the epoch saves compiling a second program for its remainder.
         steps = self.job.order.steps_per_epoch
-        divisor = largest_divisor(steps, MOST_STEPS_PER_DISPATCH)
-        return divisor if divisor >= 8 else min(steps, MOST_STEPS_PER_DISPATCH)
+        divisors = [count for count in DISPATCH_RANGE if steps % count == 0]
+        return min(divisors or [min(steps, USUAL_DISPATCH)], key=lambda n: abs(n - USUAL_DISPATCH))
 
     @contextmanager
     def blocks(self, start: int) -> Iterator[Iterator[tuple[range, Batch]]]:

@@ -12,15 +12,24 @@ from flaxcnn.runtime import devices, settings
 from tests import helpers
 
 
-def test_gpu_options_are_opt_in_and_only_those_that_xla_knows(monkeypatch):
+def test_gpu_options_are_only_those_that_xla_knows(monkeypatch):
     assert not settings.is_known("xla_no_such_option", True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert settings.compiler_options(RuntimeConfig(), 1) == {}
-    options = settings.compiler_options(RuntimeConfig(deterministic=True, cuda_graphs=True), 1)
+    options = settings.compiler_options(RuntimeConfig(deterministic=True), ["card"])
     assert options["xla_gpu_deterministic_ops"] is True
     assert "FUSION" in options["xla_gpu_enable_command_buffer"]
     monkeypatch.setattr(settings, "is_known", lambda *_: False)
-    assert settings.compiler_options(RuntimeConfig(deterministic=True, cuda_graphs=True), 1) == {}
+    assert settings.compiler_options(RuntimeConfig(deterministic=True), ["card"], True) == {}
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cards", "expected"),
+    [(None, 1, True), (None, 2, False), (True, 2, True), (False, 1, False)],
+)
+def test_cuda_graphs_are_the_default_on_one_card_alone(monkeypatch, chosen, cards, expected):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    options = settings.compiler_options(RuntimeConfig(cuda_graphs=chosen), ["card"] * cards)
+    assert ("xla_gpu_enable_command_buffer" in options) is expected
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import csv
 import json
 
-import numpy as np
 import jax
+import numpy as np
 import pytest
 from PIL import Image
 
