@@ -136,6 +136,18 @@ def write_digit_photos(root, per_class=12, names=("zero", "one", "two"), side=8)
     return root
 
 
+def random_variables(shapes):
+    """Unlike a new model's, these leave no bias at zero and no statistic at one."""
+    random = np.random.default_rng(0)
+
+    def draw(like):
+        if like.ndim == 1:
+            return random.uniform(0.5, 1.5, like.shape).astype("f4")
+        return random.normal(0, np.prod(like.shape[:-1]) ** -0.5, like.shape).astype("f4")
+
+    return jax.tree.map(draw, shapes)
+
+
 def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

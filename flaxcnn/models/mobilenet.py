@@ -8,9 +8,9 @@ import jax
 from flaxcnn.models.layers import Layers
 from flaxcnn.models.spec import ModelSpec
 
-# Expansion, channels, blocks and stride of each stage.
+# Expansion, channels, blocks and stride of each stage. The first stage strides in its stem.
 STAGES = (
-    (1, 16, 1, 1),
+    (1, 16, 1, 2),
     (6, 24, 2, 2),
     (6, 32, 3, 2),
     (6, 64, 4, 2),
@@ -27,28 +27,23 @@ class MobileNetV2(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
-        for stage in range(len(STAGES)):
-            x = layers.stage(partial(self._stage, stage, layers), x, self._stride(stage))
+        for stage, (*_, stride) in enumerate(STAGES):
+            # Small images keep their size until the third stage.
+            stride = 1 if self.spec.small_stem and stage < 2 else stride
+            x = layers.stage(partial(self._stage, stage, stride, layers), x, stride)
         return x
 
     @nn.nowrap
-    def _stride(self, stage: int) -> int:
-        """The first stage's is the stem's. Small images keep their size until the third."""
-        if stage < 2:
-            return 1 if self.spec.small_stem else 2
-        return STAGES[stage][-1]
-
-    @nn.nowrap
-    def _stage(self, stage: int, layers: Layers, x: jax.Array) -> jax.Array:
+    def _stage(self, stage: int, stride: int, layers: Layers, x: jax.Array) -> jax.Array:
         spec, (expansion, width, blocks, _) = self.spec, STAGES[stage]
         if not stage:
-            x = layers.conv(x, spec.channels(32), 3, "conv_stem", stride=self._stride(0))
+            x = layers.conv(x, spec.channels(32), 3, "conv_stem", stride=stride)
             x = layers.norm(x, "bn1", "relu6")
         for index in range(spec.repeats(blocks)):
             x = InvertedResidual(
                 width=spec.channels(width),
                 expansion=expansion,
-                stride=self._stride(stage) if stage and not index else 1,
+                stride=stride if stage and not index else 1,
                 skip=spec.options.skips,
                 drop_rate=spec.options.stochastic_depth * (stage + 1) / len(STAGES),
                 name=f"blocks.{stage}.{index}",

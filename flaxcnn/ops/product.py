@@ -64,8 +64,8 @@ class Patches:
         windows, channels = self.windows, padded.shape[-1]
         if channels < 8 and windows.size > 1:
             # Runs of so few values are slow to copy, so only whole lines are copied twice.
-            lines = jax.lax.optimization_barrier(jnp.concatenate(windows.lines(padded, 2), -1))
-            parts = windows.lines(lines, 1)
+            lines = jax.lax.optimization_barrier(jnp.concatenate(windows.lines(padded, -2), -1))
+            parts = windows.lines(lines, -3)
         else:
             parts = [windows.tap(padded, offset) for offset in windows.offsets]
         if self._filler(channels):

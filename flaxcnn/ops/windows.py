@@ -44,8 +44,8 @@ class Windows:
         return padded[:, rows, columns]
 
     def lines(self, padded: jax.Array, axis: int) -> list[jax.Array]:
-        """Like `tap`, for each offset along one axis."""
-        span = (self.output[axis - 1] - 1) * self.stride + 1
+        """Like `tap`, for each offset along `axis`: -3 for the height, or -2 for the width."""
+        span = (self.output[axis + 1] - 1) * self.stride + 1
         starts = range(self.size)
         return [lax.slice_in_dim(padded, at, at + span, self.stride, axis) for at in starts]
 

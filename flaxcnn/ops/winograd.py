@@ -100,14 +100,9 @@ class Winograd:
 
     def _to_points(self, matrix: np.ndarray, images: jax.Array, halo: int) -> jax.Array:
         """Transform each tile of padded `images`, with `halo` pixels around it."""
-
-        def lines(array: jax.Array, axis: int, tiles: int) -> list[jax.Array]:
-            span = (tiles - 1) * self.tile + 1
-            starts = range(self.tile + 2 * halo)
-            return [lax.slice_in_dim(array, at, at + span, self.tile, axis) for at in starts]
-
-        rows = _store(_mix(matrix, lines(images, 1, self.tiles[0]), 0))
-        points = _mix(matrix, lines(rows, 3, self.tiles[1]), 1)
+        tiles = Windows((images.shape[1], images.shape[2]), self.tile + 2 * halo, self.tile, 0)
+        rows = _store(_mix(matrix, tiles.lines(images, -3), 0))
+        points = _mix(matrix, tiles.lines(rows, -2), 1)
         return points.reshape(len(matrix) ** 2, -1, images.shape[-1])
 
     def _from_points(self, matrix: np.ndarray, matrices: jax.Array, halo: int) -> jax.Array:

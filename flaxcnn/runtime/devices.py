@@ -17,7 +17,7 @@ from flaxcnn.config import RuntimeConfig
 from flaxcnn.errors import UserError, suggest
 from flaxcnn.ops.chunks import BATCH_AXIS, largest_divisor
 from flaxcnn.ops.lowering import FORMS, PLAIN, Lowering, tuned_lowering
-from flaxcnn.runtime import settings
+from flaxcnn.runtime import compiler, hardware, settings
 
 OUT_OF_MEMORY = (
     "The device ran out of memory{}. Double train.accumulate, which keeps the batch size, "
@@ -50,7 +50,7 @@ class Devices:
                 count = largest_divisor(batch_size // passes, most=count)
             _check_shared(batch_size, count, passes)
         if precision == "auto":
-            precision = "bfloat16" if settings.has_bfloat16(available[0]) else "float32"
+            precision = "bfloat16" if hardware.has_bfloat16(available[0]) else "float32"
         return cls(Mesh(np.array(available[:count]), (BATCH_AXIS,)), jnp.dtype(precision), runtime)
 
     @property
@@ -68,7 +68,7 @@ class Devices:
         return PLAIN if self.runtime.lowering == "plain" else tuned_lowering()
 
     def describe(self) -> str:
-        name = settings.device_name(self.mesh.devices[0])
+        name = hardware.device_name(self.mesh.devices[0])
         hosts = f", {jax.process_count()} processes" if jax.process_count() > 1 else ""
         if self.is_cpu:
             return f"CPU, {name} (cores: {host.core_count()}, devices: {self.count}{hosts})"
@@ -128,7 +128,7 @@ class Devices:
                 return function(*args)
 
         options.setdefault("out_shardings", self.replicated)
-        compiler_options = settings.compiler_options(self.runtime, [*self.mesh.devices], runs_once)
+        compiler_options = compiler.options(self.runtime, [*self.mesh.devices], runs_once)
         return jax.jit(on_mesh, compiler_options=compiler_options, **options)
 
     def check_memory(self, program: Any) -> None:

@@ -11,7 +11,7 @@ from flax import traverse_util
 
 from flaxcnn.metrics import Metrics
 from flaxcnn.models.classifier import Variables, pixel_statistics
-from flaxcnn.runtime.settings import prebuilt_random_kernel
+from flaxcnn.runtime.compiler import prebuilt_random_kernel
 from flaxcnn.training.job import Job
 from flaxcnn.training.optimizer import make_optimizer
 

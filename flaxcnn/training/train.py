@@ -15,7 +15,7 @@ from flaxcnn.data import sources
 from flaxcnn.errors import UserError
 from flaxcnn.reports import screen
 from flaxcnn.runs import Run
-from flaxcnn.runtime import cluster, settings
+from flaxcnn.runtime import cluster, hardware
 from flaxcnn.runtime.devices import explaining_out_of_memory
 from flaxcnn.training import claim, results
 from flaxcnn.training.checkpoints import Checkpoints, Progress
@@ -120,7 +120,7 @@ def _say(message: str) -> None:
 
 
 def _warn_of_slow_devices(job: Job) -> None:
-    if settings.has_unused_gpu():
+    if hardware.has_unused_gpu():
         console.say(
             "This machine has an NVIDIA GPU, but JAX cannot use it, so this run is on the CPU. "
             "Install the cuda extra, and check `nvidia-smi` and JAX_PLATFORMS.",

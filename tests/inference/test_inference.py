@@ -133,16 +133,7 @@ def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys, unoptimized
     job = helpers.job(
         size | {"model.name": name, "model.batch_norm": None, "data.train_examples": 20}
     )
-    random = np.random.default_rng(0)
-    variables = jax.tree.map(
-        lambda x: (
-            random.uniform(0.5, 1.5, x.shape)
-            if x.ndim == 1
-            else random.normal(0, (x.shape[-1] / x.size) ** 0.5, x.shape)
-        ),
-        job.costs.shapes,
-    )
-    saved = storage.SavedModel(job.spec, jax.tree.map(np.float32, variables), "float32")
+    saved = storage.SavedModel(job.spec, helpers.random_variables(job.costs.shapes), "float32")
     storage.save_model(tmp_path, saved)
     assert cli(capsys, "export", tmp_path, "--output", tmp_path / "model.onnx")[0] == 0
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -13,7 +13,7 @@ from flaxcnn.models.classifier import Classifier, pixel_statistics
 from flaxcnn.models.layers import Dropout
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.runtime.devices import Devices
-from tests.helpers import relative_error
+from tests.helpers import random_variables, relative_error
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -126,13 +126,7 @@ def test_another_activation_replaces_every_relu_of_the_backbone(name):
 def test_inference_in_chunks_is_the_plain_model_alone_or_in_company(name, precision, bound):
     described = spec(name, side=20, width=0.25, depth=0.1)
     model, random = Classifier(described), np.random.default_rng(0)
-
-    def draw(like):
-        if like.ndim == 1:
-            return random.uniform(0.5, 1.5, like.shape).astype("f4")
-        return random.normal(0, np.prod(like.shape[:-1]) ** -0.5, like.shape).astype("f4")
-
-    variables = jax.tree.map(draw, jax.eval_shape(model.initialize, jax.random.key(0)))
+    variables = random_variables(jax.eval_shape(model.initialize, jax.random.key(0)))
     variables["pixels"] = pixel_statistics(described)
     images = random.integers(0, 256, (22, 20, 20, 3), np.uint8)
     devices = Devices.choose(precision, RuntimeConfig())

@@ -8,18 +8,18 @@ import pytest
 
 from flaxcnn import UserError
 from flaxcnn.config import RuntimeConfig
-from flaxcnn.runtime import devices, settings
+from flaxcnn.runtime import compiler, devices, hardware, settings
 from tests import helpers
 
 
 def test_gpu_options_are_only_those_that_xla_knows(monkeypatch):
-    assert not settings.is_known("xla_no_such_option", True)
+    assert not compiler.is_known("xla_no_such_option", True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    options = settings.compiler_options(RuntimeConfig(deterministic=True), ["card"])
+    options = compiler.options(RuntimeConfig(deterministic=True), ["card"])
     assert options["xla_gpu_deterministic_ops"] is True
     assert "FUSION" in options["xla_gpu_enable_command_buffer"]
-    monkeypatch.setattr(settings, "is_known", lambda *_: False)
-    assert settings.compiler_options(RuntimeConfig(deterministic=True), ["card"], True) == {}
+    monkeypatch.setattr(compiler, "is_known", lambda *_: False)
+    assert compiler.options(RuntimeConfig(deterministic=True), ["card"], True) == {}
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_gpu_options_are_only_those_that_xla_knows(monkeypatch):
 )
 def test_cuda_graphs_are_the_default_on_one_card_alone(monkeypatch, chosen, cards, expected):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    options = settings.compiler_options(RuntimeConfig(cuda_graphs=chosen), ["card"] * cards)
+    options = compiler.options(RuntimeConfig(cuda_graphs=chosen), ["card"] * cards)
     assert ("xla_gpu_enable_command_buffer" in options) is expected
 
 
@@ -37,7 +37,7 @@ def test_cuda_graphs_are_the_default_on_one_card_alone(monkeypatch, chosen, card
 )
 def test_bfloat16_by_card(capability, expected):
     card = types.SimpleNamespace(platform="gpu", compute_capability=capability)
-    assert settings.has_bfloat16(card) is expected
+    assert hardware.has_bfloat16(card) is expected
 
 
 def test_cores_that_flaxcnn_chose_adapt_to_the_batch(monkeypatch):
