@@ -35,7 +35,7 @@ def _toggled(form: str) -> dict[str, Any]:
 # Each is timed beside the defaults, on a model where it could matter.
 CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
     "resnet18:32:128": {
-        "no_cuda_graphs": {"runtime.cuda_graphs": False},
+        "cuda_graphs": {"runtime.cuda_graphs": True},
         "one_step_per_dispatch": {"runtime.steps_per_dispatch": 1},
         "padded_channels": _toggled("padded_channels"),
         "fused_norm": _toggled("fused_norm"),

@@ -171,8 +171,8 @@ class RuntimeConfig:
     steps_per_dispatch: int | None = option(None, least=1, recipe=False)
     # Bit-for-bit repeatable results on a GPU, at some cost in speed. A CPU always gives them.
     deterministic: bool = option(False, recipe=False)
-    # Replay a whole step as one CUDA graph. None does so when a run has a single GPU.
-    cuda_graphs: bool | None = option(None, recipe=False)
+    # Replay a whole step, convolutions included, as one CUDA graph.
+    cuda_graphs: bool = option(False, recipe=False)
     tensorboard: bool = option(True, recipe=False)
     # Write a JAX profile of a few steps to RUN/profile.
     profile: bool = option(False, recipe=False)

@@ -1,8 +1,7 @@
 """XLA's options for each platform."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,18 +27,6 @@ CAPTURED = (
 )
 
 
-@contextmanager
-def prebuilt_random_kernel() -> Iterator[None]:
-    """A GPU would otherwise compile a generator for each weight, which triples the wait."""
-    option = "jax_threefry_gpu_kernel_lowering"
-    before = jax.config.values[option]
-    jax.config.update(option, True)
-    try:
-        yield
-    finally:
-        jax.config.update(option, before)
-
-
 def options(
     runtime: RuntimeConfig, devices: Sequence[Any], runs_once: bool = False
 ) -> dict[str, Any]:
@@ -47,7 +34,7 @@ def options(
     if backend == "cpu":
         wanted = _cpu_options(sum(each.process_index == jax.process_index() for each in devices))
     if backend == "gpu":
-        wanted = _gpu_options(runtime, len(devices))
+        wanted = _gpu_options(runtime)
     if runs_once:
         wanted |= QUICK_TO_COMPILE.get(backend, {})
     return {name: value for name, value in wanted.items() if is_known(name, value)}
@@ -68,15 +55,14 @@ def _cpu_options(local_devices: int) -> dict[str, Any]:
     return wanted
 
 
-def _gpu_options(runtime: RuntimeConfig, devices: int) -> dict[str, Any]:
-    wanted: dict[str, Any] = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+def _gpu_options(runtime: RuntimeConfig) -> dict[str, Any]:
+    wanted: dict[str, Any] = {}
     if runtime.deterministic:
         wanted["xla_gpu_deterministic_ops"] = True
-    # Graphs have not been tried beside collectives.
-    if runtime.cuda_graphs or (runtime.cuda_graphs is None and devices == 1):
+    if runtime.cuda_graphs:
         option = "xla_gpu_enable_command_buffer"
         wanted[option] = ",".join(kind for kind in CAPTURED if is_known(option, kind))
-        # Weight gradients and updates then run beside the rest of the backward pass.
+        # Weight gradients and updates can then run beside the rest of the backward pass.
         wanted["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     return wanted
 

@@ -11,7 +11,6 @@ from flax import traverse_util
 
 from flaxcnn.metrics import Metrics
 from flaxcnn.models.classifier import Variables, pixel_statistics
-from flaxcnn.runtime.compiler import prebuilt_random_kernel
 from flaxcnn.training.job import Job
 from flaxcnn.training.optimizer import make_optimizer
 
@@ -100,7 +99,6 @@ def initial_state(job: Job) -> TrainState:
         return _state_around(job, traverse_util.unflatten_dict(merged))
 
     given = job.pretrained | {"pixels": pixel_statistics(job.spec)}
-    with prebuilt_random_kernel():
-        return job.devices.jit(initialize, runs_once=True)(
-            *job.devices.replicate((np.uint32(job.config.seed), given))
-        )
+    return job.devices.jit(initialize, runs_once=True)(
+        *job.devices.replicate((np.uint32(job.config.seed), given))
+    )

@@ -15,21 +15,17 @@ from tests import helpers
 def test_gpu_options_are_only_those_that_xla_knows(monkeypatch):
     assert not compiler.is_known("xla_no_such_option", True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    options = compiler.options(RuntimeConfig(deterministic=True), ["card"])
+    runtime = RuntimeConfig(deterministic=True, cuda_graphs=True)
+    options = compiler.options(runtime, ["card"])
     assert options["xla_gpu_deterministic_ops"] is True
     assert "FUSION" in options["xla_gpu_enable_command_buffer"]
     monkeypatch.setattr(compiler, "is_known", lambda *_: False)
-    assert compiler.options(RuntimeConfig(deterministic=True), ["card"], True) == {}
+    assert compiler.options(runtime, ["card"], runs_once=True) == {}
 
 
-@pytest.mark.parametrize(
-    ("chosen", "cards", "expected"),
-    [(None, 1, True), (None, 2, False), (True, 2, True), (False, 1, False)],
-)
-def test_cuda_graphs_are_the_default_on_one_card_alone(monkeypatch, chosen, cards, expected):
+def test_a_gpu_step_has_xla_s_defaults_unless_asked(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    options = compiler.options(RuntimeConfig(cuda_graphs=chosen), ["card"] * cards)
-    assert ("xla_gpu_enable_command_buffer" in options) is expected
+    assert compiler.options(RuntimeConfig(), ["card"]) == {}
 
 
 @pytest.mark.parametrize(
