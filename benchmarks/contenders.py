@@ -19,7 +19,7 @@ class Case:
     size: tuple[int, int]
     batch_size: int
     channels: int = 3
-    precision: str = "bfloat16"
+    precision: str = "auto"
 
     @classmethod
     def parse(cls, text: str) -> "Case":

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks import torch_models
+from benchmarks.torch_step import autocast_for
 from flaxcnn.runtime.memory import keep_freed_memory
 
 
@@ -28,7 +29,7 @@ def main(folder: str, model_name: str, shape: str) -> None:
     model = torch_models.build(model_name, (height, width), 3, len(photos.classes))
     model.eval().to(memory_format=torch.channels_last)
     paths, writer = iter(photos.samples), csv.writer(sys.stdout)
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+    with torch.inference_mode(), autocast_for("auto", "cpu"):
         for images, _ in DataLoader(photos, 32, num_workers=min(4, os.cpu_count() or 1)):
             logits = model(images.contiguous(memory_format=torch.channels_last))
             for probability, label in zip(*logits.float().softmax(1).max(1), strict=True):

@@ -8,8 +8,20 @@ import torch._inductor.config
 
 from benchmarks import torch_models
 from benchmarks.contenders import CLASSES, Case
+from flaxcnn.runtime.hardware import cpu_has_bfloat16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def autocast_for(precision: str, device: str = DEVICE) -> torch.autocast:
+    """As in flaxcnn, "auto" avoids emulated bfloat16, which is many times slower than float32."""
+    is_native = (
+        torch.cuda.is_bf16_supported(including_emulation=False)
+        if device == "cuda"
+        else cpu_has_bfloat16()
+    )
+    enabled = is_native if precision == "auto" else precision == "bfloat16"
+    return torch.autocast(device, torch.bfloat16, enabled=enabled)
 
 
 def make_step(
@@ -23,9 +35,9 @@ def make_step(
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4, fused=True)
     if compiled:
         model = torch.compile(model)
+    autocast = autocast_for(case.precision)
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=case.precision == "bfloat16")
         with autocast, torch.set_grad_enabled(training):
             logits = model(images)
         if training:

@@ -20,9 +20,13 @@ def device_name(device: Any) -> str:
     return device.device_kind
 
 
+def cpu_has_bfloat16() -> bool:
+    return "avx512_bf16" in _cpu_info("flags").split()
+
+
 def has_bfloat16(device: Any) -> bool:
     if device.platform == "cpu":
-        return "avx512_bf16" in _cpu_info("flags").split()
+        return cpu_has_bfloat16()
     # NVIDIA cards have it from compute capability 8.0. Other accelerators give no such number.
     major = getattr(device, "compute_capability", "").partition(".")[0]
     return not major.isdigit() or int(major) >= 8
