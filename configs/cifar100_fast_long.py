@@ -1,4 +1,4 @@
-"""The recipe of cifar100_fast given five times as long, spent on depth, width and epochs.
+"""The recipe of cifar100_fast given five times as long, spent on a deeper network and more epochs.
 
 flaxcnn train --config cifar100_fast_long
 """
@@ -10,7 +10,8 @@ from flaxcnn import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("cifar100_fast")
-    config.model.update(width=1.5, depth=2.0)
-    config.augment.update(crop_padding=2, color_jitter=0.15, erasing=0.25)
-    config.train.update(epochs=14, batch_size=384)
+    config.model.update(name="hybrid", width=0.5, pooled_shortcuts=True, identity_init=False)
+    config.augment.crop_padding = 2
+    config.optimizer.learning_rate = 0.08
+    config.train.epochs = 12
     return config
