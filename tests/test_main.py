@@ -109,7 +109,7 @@ def test_first_screen_and_plain_progress(tmp_path, capsys, monkeypatch):
         path.unlink()
     (photos / "one/empty.jpg").touch()
     monkeypatch.setattr(train, "LONG_RUN_MACS", 1)
-    monkeypatch.setattr(train.settings, "has_unused_gpu", lambda: True)
+    monkeypatch.setattr(train.hardware, "has_unused_gpu", lambda: True)
     monkeypatch.chdir(tmp_path)
     status, out, err = cli(
         capsys, "train", "--config", "digits", *helpers.flags({"data.source": photos})
