@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,8 +52,7 @@ class Checkpoints:
     def _manager(self) -> Any:
         import orbax.checkpoint as ocp
 
-        # Orbax logs a traceback for each failure that is then reported here in a sentence.
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
+        _quieten_orbax()
         options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
         return ocp.CheckpointManager(self._folder, options=options)
 
@@ -143,6 +143,20 @@ class Checkpoints:
                 f"Could not write a checkpoint to {self._folder}: {cause}. Earlier ones are "
                 "intact; make room and run the same command to resume."
             ) from error
+
+
+@functools.cache
+def _quieten_orbax() -> None:
+    """Orbax prints tracebacks for each failure that is then reported here in a sentence."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        # After a failed write it closes its event loop, which the other writes then call back.
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _named(state: TrainState) -> dict[str, Any]:
