@@ -55,9 +55,9 @@ def check_forms() -> dict[str, Any]:
         expected = _results(partial(operation, lowering=PLAIN), inputs, "float32")
         for precision, bound in BOUNDS.items():
             actual = _results(partial(operation, lowering=frozenset({form})), inputs, precision)
-            error = max(
-                np.linalg.norm(a - b) / np.linalg.norm(b)
-                for a, b in zip(actual, expected, strict=True)
-            )
-            report[f"{form} {precision}"] = {"error": float(error), "passed": bool(error < bound)}
+            pairs = zip(actual, expected, strict=True)
+            # Python's max would pass over a NaN.
+            error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+            verdict = {} if error < bound else {"error": f"over the bound of {bound}"}
+            report[f"{form} {precision}"] = {"relative_error": float(error), **verdict}
     return report

@@ -8,16 +8,13 @@ On a CPU, `--rehearse` goes through the same motions at a tiny size.
 
 import argparse
 import json
-import os
-import signal
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.agenda import work_through
 from benchmarks.contenders import Case, flaxcnn_work
 from benchmarks.forms import check_forms
 from benchmarks.race import race
@@ -26,6 +23,8 @@ from benchmarks.whole_run import whole_run
 from flaxcnn.ops.lowering import ACCELERATOR
 
 TINY = "baseline:8:8"
+HEADLINE = "resnet18:32:128"
+ROUNDS = 3
 
 
 def _toggled(form: str) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def _toggled(form: str) -> dict[str, Any]:
 
 # Each is timed beside the defaults, on a model where it could matter.
 CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
-    "resnet18:32:128": {
+    HEADLINE: {
         "cuda_graphs": {"runtime.cuda_graphs": True},
         "one_step_per_dispatch": {"runtime.steps_per_dispatch": 1},
         "padded_channels": _toggled("padded_channels"),
@@ -45,53 +44,39 @@ CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
+def _with_errors(report: dict[str, Any]) -> dict[str, Any]:
+    """A race that lacks a contender, or a form that is wrong, is not a finished task."""
+    failed = [name for name, part in report.items() if isinstance(part, dict) and "error" in part]
+    return report | ({"error": f"failed: {', '.join(failed)}"} if failed else {})
+
+
 def _candidates(case: str, settings: dict[str, dict[str, Any]], seconds: float) -> dict[str, Any]:
     settings = {"defaults": {}} | settings
     contenders = {
         name: partial(flaxcnn_work, Case.parse(case), "training", overrides)
         for name, overrides in settings.items()
     }
-    results = race(contenders, rounds=3, seconds=seconds, hurry=True)
+    results = race(contenders, ROUNDS, seconds)
     return {name: result | {"settings": settings[name]} for name, result in results.items()}
 
 
 def _tasks(rehearse: bool) -> dict[str, Callable[[], dict[str, Any]]]:
-    """Most valuable first."""
+    """Most valuable first. Contenders start one by one: they pick kernels by timing the card."""
     seconds = 0.05 if rehearse else 0.4
-    tasks: dict[str, Callable[[], dict[str, Any]]] = {"forms": check_forms}
-    for case, settings in CANDIDATES.items():
-        tasks[f"settings {case}"] = partial(
-            _candidates, TINY if rehearse else case, settings, seconds
-        )
-    cases = [TINY] if rehearse else [*STUDY, *PHOTOS]
     peers = ["torch_eager", "torch_compiled"]
-    tasks["versus"] = lambda: {"cases": list(versus(cases, "training", peers, 3, seconds, True))}
-    whole = (TINY, 128) if rehearse else ("resnet18:32:128", 50_000)
-    return tasks | {"whole run": partial(whole_run, *whole)}
-
-
-def _in_own_process(task: str, rehearse: bool, seconds: float) -> dict[str, Any] | None:
-    """None if time ran out. A crash in one task must not end the others."""
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.gpu",
-        "-",
-        "--task",
-        task,
-        *["--rehearse"] * rehearse,
-    ]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
-    try:
-        output = process.communicate(timeout=seconds)[0]
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode:
-        return {"error": f"exit status {process.returncode}"}
-    return json.loads(output.splitlines()[-1])
+    settings = {
+        f"settings {case}": partial(_candidates, TINY if rehearse else case, changes, seconds)
+        for case, changes in CANDIDATES.items()
+    }
+    first, *others = [TINY] if rehearse else dict.fromkeys([HEADLINE, *STUDY, *PHOTOS])
+    race_pytorch = partial(versus, task="training", peers=peers, rounds=ROUNDS, seconds=seconds)
+    return {
+        "forms": check_forms,
+        f"versus {first}": partial(race_pytorch, first),
+        **settings,
+        "whole run": partial(whole_run, first, 128 if rehearse else 50_000),
+        **{f"versus {case}": partial(race_pytorch, case) for case in others},
+    }
 
 
 def main() -> None:
@@ -103,20 +88,12 @@ def main() -> None:
     options = parser.parse_args()
     tasks = _tasks(options.rehearse)
     if options.task:
-        print(json.dumps(tasks[options.task]()))
+        print(json.dumps(_with_errors(tasks[options.task]())))
         return
-    deadline = time.monotonic() + 60 * options.minutes
-    lines = options.output.read_text().splitlines() if options.output.exists() else []
-    done = {json.loads(line)["name"] for line in lines}
-    for name in (name for name in tasks if name not in done):
-        result = _in_own_process(name, options.rehearse, deadline - time.monotonic())
-        if result is None:
-            print(f"Out of time at {name!r}. Run the same command to carry on.", file=sys.stderr)
-            return
-        line = json.dumps({"name": name, **result})
-        print(line, flush=True)
-        with options.output.open("a") as file:
-            print(line, file=file)
+    command = [sys.executable, "-m", "benchmarks.gpu", "-", *["--rehearse"] * options.rehearse]
+    commands = {name: [*command, "--task", name] for name in tasks}
+    if left := work_through(commands, options.output, 60 * options.minutes):
+        sys.exit(f"Not done: {', '.join(left)}. Run the same command to carry on.")
 
 
 if __name__ == "__main__":

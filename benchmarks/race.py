@@ -38,13 +38,14 @@ def _rate(seconds: float) -> float:
 
 
 def race(
-    contenders: Mapping[Any, Callable[[], Work]], rounds: int, seconds: float, hurry: bool = False
-) -> dict[Any, dict[str, Any]]:
+    contenders: Mapping[str, Callable[[], Work]], rounds: int, seconds: float, hurry: bool = False
+) -> dict[str, dict[str, Any]]:
     """Each one's median images per second, and its seconds from a new process to a first result.
 
-    In a `hurry` they all start at once, and so have no start times.
+    In a `hurry` they all start at once, and so have no start times. That is only for a CPU: on a
+    GPU each would disturb the timings by which the others pick their kernels.
     """
-    results: dict[Any, dict[str, Any]] = {}
+    results: dict[str, dict[str, Any]] = {}
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {n: stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in contenders}
