@@ -33,7 +33,7 @@ from flaxcnn.progress import track
 T = TypeVar("T")
 
 # Raise this when read_image gives other pixels, or the files here change form.
-_VERSION = 1
+_VERSION = 2
 _NOT_WRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR
 
 

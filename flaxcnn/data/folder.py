@@ -1,6 +1,7 @@
 """Folders and zips of photos: their layout gives the classes and the held-out part."""
 
 import glob
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -39,7 +40,7 @@ def list_photos(path: Path, known_classes: Collection[str] = ()) -> Listing:
     if train:
         if unused := [f"{name}/" for name in folders if name not in (train, held_out)]:
             console.say(f"Not using {some_of(unused)} in {path}.")
-        parts = [_descend(folders.get(name, [])) for name in (train, held_out)]
+        parts = [_descend_part(name, folders.get(name, [])) for name in (train, held_out)]
     elif held_out:
         others = {name: folders[name] for name in folders if name.casefold() not in HELD_OUT_NAMES}
         parts = [(others, []), _descend(folders[held_out])]
@@ -73,6 +74,8 @@ def list_photos(path: Path, known_classes: Collection[str] = ()) -> Listing:
 def find_images(paths: Iterable[str | Path]) -> Iterator[Path]:
     """The images in files, folders and globs. A missing file is left for its reader to name."""
     for given in paths:
+        if given == "":
+            raise UserError("An empty path names no image. For the current folder, give '.'.")
         path = Path(given).expanduser()
         if path.is_dir():
             found = _below(path)
@@ -119,6 +122,15 @@ def _descend(entries: _Entries) -> tuple[dict[str, _Entries], list[str]]:
     return dict(folders), loose
 
 
+def _descend_part(name: str, entries: _Entries) -> tuple[dict[str, _Entries], list[str]]:
+    """Unzipping train.zip often gives train/train/."""
+    folders, loose = _descend(entries)
+    if list(folders) != [name] or not _has_classes(folders[name]):
+        return folders, loose
+    folders, more = _descend(folders[name])
+    return folders, loose + more
+
+
 def _has_classes(entries: _Entries) -> bool:
     """Whether most images lie in subfolders, so that one stray picture decides nothing."""
     return 2 * sum("/" in rest for _, rest in entries) > len(entries)
@@ -131,4 +143,13 @@ def _parts(folders: dict[str, _Entries]) -> tuple[str, str]:
         next((labelled[name] for name in names if name in labelled), "")
         for names in (_TRAIN_NAMES, HELD_OUT_NAMES)
     )
-    return train, held_out
+    return (train, held_out) if train else _paired(labelled) or ("", held_out)
+
+
+def _paired(labelled: dict[str, str]) -> tuple[str, str] | None:
+    """Names that differ only by the part, like seg_train and seg_test. Alone, one is a class."""
+    for key, name in labelled.items():
+        for held_out, train in itertools.product(HELD_OUT_NAMES, _TRAIN_NAMES):
+            if train in key and (twin := key.replace(train, held_out)) in labelled:
+                return name, labelled[twin]
+    return None

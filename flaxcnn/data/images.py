@@ -23,8 +23,8 @@ HEAD_BYTES = 12
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIF_BRAND = rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)"
 _SIGNATURES = (
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftypavif|"
-    + _HEIF_BRAND
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}|....ftypavi[fs]|"
+    rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51|P[1-6]\s+(#|\d+\s+\d)|" + _HEIF_BRAND
 )
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,6 +36,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
+# The share of its range by which resampling can push a deep grey past black or white.
+_OVERSHOOT = 0.25
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 
 
@@ -187,13 +189,25 @@ def _frame(image: Image.Image, framing: Framing) -> np.ndarray:
 
 def _opaque(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips deep grey at 255, which turns nearly all of it white.
-        white = 1 if image.mode == "F" else 65535
-        shades = np.nan_to_num(np.asarray(image, np.float32)) / white
-        image = Image.fromarray(as_uint8(shades.clip(0, 1)))
+        image = _eight_bits(image)
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey at 255, which turns nearly all of it white."""
+    shades = np.nan_to_num(np.asarray(image, np.float32))
+    low, high = shades.min(), shades.max()
+    # 32-bit values do not say what white is, unless Pillow has scaled them from a PPM's.
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    whites = (65535,) if image.format == "PPM" and image.mode == "I" else whites
+    white = next((white for white in whites if high <= white * (1 + _OVERSHOOT)), None)
+    if white is None or low < -white * _OVERSHOOT:
+        raise UnreadableImage(
+            f"its values run from {low:g} to {high:g}, and not from 0 to 1, 255 or 65,535"
+        )
+    return Image.fromarray(as_uint8((shades / white).clip(0, 1)))
 
 
 def _resize(image: Image.Image, framing: Framing) -> Image.Image:

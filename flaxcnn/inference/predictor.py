@@ -112,7 +112,7 @@ class Predictor:
 
     def _each_image(self, images: Any) -> Iterator[Any]:
         if isinstance(images, str | os.PathLike):
-            yield from find_images([Path(images)])
+            yield from find_images([os.fspath(images)])
         elif isinstance(images, Image.Image | bytes):
             yield images
         elif isinstance(images, np.ndarray | jax.Array) and images.dtype.kind not in "UO":

@@ -43,6 +43,10 @@ def test_each_row_is_its_file_and_class(photos, load, pixels_of):
         (under("v1/train") | {"v1/validation/dogs": 2}, "validation/ folder", (10, 2)),
         (under("train") | {"test": 4}, "20% split, seed 0", (8, 2)),
         (PETS | {"val/dogs": 2}, "val/ folder", (10, 2)),
+        (under("train/train") | {"test/test/dogs": 2}, "test/ folder", (10, 2)),
+        (under("seg_train/seg_train") | {"seg_test/cats": 3}, "seg_test/ folder", (10, 3)),
+        (under("Training_set") | under("Test_set"), "Test_set/ folder", (10, 10)),
+        (under("train2") | under("test2") | {"val2/dogs": 1}, "val2/ folder", (10, 1)),
     ],
 )
 def test_layouts(photos, load, layout, held_out, counts):
@@ -56,6 +60,8 @@ def test_layouts(photos, load, layout, held_out, counts):
 
 def test_train_can_be_a_class(photos, load):
     assert load(photos({"bus": 3, "train": 3})).classes == ("bus", "train")
+    by_year = photos({"freight_train/2019": 3, "test_tube/2019": 3}, "by_year")
+    assert load(by_year).classes == ("freight_train", "test_tube")
 
 
 @pytest.mark.parametrize(
@@ -228,3 +234,9 @@ def test_a_sweep_among_the_photos_is_not_a_class(photos, load):
     root = photos({"cats": 3, "dogs": 3, "runs/study": 3})
     (root / "runs/study/sweep.json").write_text("{}")
     assert load(root).classes == ("cats", "dogs")
+
+
+def test_an_empty_path_is_not_the_current_folder(photos, monkeypatch):
+    monkeypatch.chdir(photos(PETS))
+    with pytest.raises(UserError, match="empty path"):
+        list(find_images([""]))

@@ -39,10 +39,18 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF"])
-def test_formats_are_known_by_content(tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        *((format, {} if format == "TIFF" else {"quality": 95}) for format in images._FORMATS),
+        ("TIFF", {"big_tiff": True}),
+        ("JPEG2000", {"no_jp2": True}),
+        ("AVIF", {"save_all": True, "append_images": [Image.fromarray(PICTURE)], "quality": 95}),
+    ],
+)
+def test_formats_are_known_by_content(tmp_path, format, options):
     path = tmp_path / "picture.JPG"
-    path.write_bytes(encode(PICTURE, format, **({"quality": 95} if format != "TIFF" else {})))
+    path.write_bytes(encode(PICTURE, format, **options))
     assert images.has_image_signature(path.read_bytes()[: images.HEAD_BYTES])
     assert error(read_image(path, FRAMING), PICTURE) < 8
 
@@ -80,9 +88,21 @@ def test_colour_modes():
         (encode(deep), grey),
         (encode(deep.astype(">u2"), "TIFF"), grey),
         (encode(grey[..., 0] / np.float32(255), "TIFF"), grey),
+        (encode(deep, "PPM"), grey),
+        *(
+            (encode(shades.astype(dtype), "TIFF"), grey)
+            for shades in (grey[..., 0], deep)
+            for dtype in (np.float32, np.int32)
+        ),
     ]
     for data, expected in cases:
         assert error(read_image(data, FRAMING), expected) < 0.5
+
+
+@pytest.mark.parametrize("shades", [np.float32([[-1, 1]]), np.int32([[0, 2**30]])])
+def test_a_deep_grey_of_unknown_range_is_not_clipped_to_blank(shades):
+    with pytest.raises(images.UnreadableImage, match="its values run from"):
+        read_image(encode(shades, "TIFF"), FRAMING)
 
 
 def test_transparency_shows_white():
