@@ -19,7 +19,7 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 class Diverged(UserError):
     def __init__(self, step: int) -> None:
         super().__init__(
-            f"Training diverged: the loss or the weights are not finite at step {step}. The last "
-            "good checkpoint is kept; try a lower optimizer.learning_rate in a new --workdir."
+            f"Training diverged: the loss or the weights are not finite at step {step}. Any "
+            "earlier checkpoint is kept; try a lower optimizer.learning_rate in a new --workdir."
         )
         self.step = step

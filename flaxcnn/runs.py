@@ -1,4 +1,4 @@
-"""The run folder: the names and formats of its files. docs/formats.md describes them."""
+"""The run folder: the names and formats of its files. docs/runs.md describes them."""
 
 import json
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flaxcnn import files
+from flaxcnn.data.dataset import NO_DIGESTS
 from flaxcnn.errors import UserError
 
 RUN_FORMAT = 1
@@ -84,9 +85,9 @@ class Run:
         with np.load(path) as archive:
             return dict(archive)
 
-    def count_trained_on(self, digests: np.ndarray) -> int:
-        """How many of these images the run has trained on."""
-        return int(np.isin(digests, self.arrays("trained_on").get("digests", ())).sum())
+    def trained_on(self) -> np.ndarray:
+        """The digest of each image that the weights have trained on, in this run or before it."""
+        return self.arrays("trained_on").get("digests", NO_DIGESTS)
 
     def write_json(self, name: str, value: Any) -> None:
         files.write_json(self.path / f"{name}.json", value)

@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+NO_DIGESTS = np.zeros(0, np.uint64)
+
 
 class Images(Protocol):
     """An array, or something that reads images on demand and can be sent to a worker process."""
@@ -67,3 +69,5 @@ class Dataset:
     # Where `test` came from, in words: "test set", "val/ folder", "20% split, seed 0".
     held_out: str
     skipped: tuple[Skipped, ...] = ()
+    # How many of `test` are training images too, here or for the starting weights.
+    repeats: int = 0

@@ -12,7 +12,7 @@ import numpy as np
 from flaxcnn import console
 from flaxcnn.config import DataConfig
 from flaxcnn.data import arrays, cache, cifar, folder, sizing, split, tfds
-from flaxcnn.data.dataset import Dataset, Framing, Images, Skipped, Split
+from flaxcnn.data.dataset import NO_DIGESTS, Dataset, Framing, Images, Skipped, Split
 from flaxcnn.data.listing import Listing, composed, digest, some_of
 from flaxcnn.data.views import Decoded, select
 from flaxcnn.errors import UserError, suggest
@@ -29,8 +29,12 @@ def load_dataset(
     channels: int | None = None,
     interpolation: Literal["bilinear", "bicubic"] = "bilinear",
     enlarge: bool = False,
+    seen: np.ndarray = NO_DIGESTS,
 ) -> Dataset:
-    """`channels` overrides the source's own: 1 for grey arrays, and 3 for all else."""
+    """`channels` overrides the source's own: 1 for grey arrays, and 3 for all else.
+
+    `seen` has the digests of images that the starting weights trained on. A split avoids them.
+    """
     seed = seed if config.split_seed is None else config.split_seed
     listing = _list(config.source)
     if config.classes is not None:
@@ -54,15 +58,17 @@ def load_dataset(
 
     if listing.is_held_out.any():
         is_test, held_out = listing.is_held_out, listing.held_out
-        _warn_of_leaks(listing, digests)
     else:
         fraction = config.validation_fraction or DEFAULT_VALIDATION_FRACTION
-        is_test = split.hold_out(listing.labels, digests, fraction, seed)
+        is_test = split.hold_out(listing.labels, digests, fraction, seed, seen)
         held_out = f"{100 * fraction:g}% split, seed {seed}"
         if not is_test.any():
+            cause = "no class with two different images"
+            if np.isin(digests, seen).any():
+                cause = "too few images that the weights in model.pretrained have not trained on"
             raise UserError(
-                f"{config.source} has no class with two different images, so none can be held out "
-                "for evaluation. Add more images."
+                f"{config.source} has {cause}, so none can be held out for evaluation. "
+                "Add more images."
             )
     trained = len(listing.classes_of(~is_test))
     if config.train_examples is not None and config.train_examples < trained:
@@ -78,7 +84,10 @@ def load_dataset(
         return _split(listing.take(rows), select(images, rows), digests[rows])
 
     train, test = part(~is_test, config.train_examples), part(is_test, config.test_examples)
-    return Dataset(listing.classes, framing, train, test, held_out, listing.skipped)
+    # A published set's few duplicates are part of the benchmark; a user's files can be fixed.
+    known = (np.setdiff1d if is_name(config.source) else np.union1d)(seen, train.digests)
+    repeats = _count_repeats(test, known, held_out, has_earlier=bool(len(seen)))
+    return Dataset(listing.classes, framing, train, test, held_out, listing.skipped, repeats)
 
 
 def load_labelled(
@@ -205,17 +214,17 @@ def _read(
     return listing, select(scanned.images, rows), scanned.digests[rows]
 
 
-def _warn_of_leaks(listing: Listing, digests: np.ndarray) -> None:
-    # A published set's few duplicates are part of the benchmark; a user's files can be fixed.
-    if not listing.has_names:
-        return
-    leaked = listing.keys[listing.is_held_out & np.isin(digests, digests[~listing.is_held_out])]
-    if len(leaked):
+def _count_repeats(test: Split, trained_on: np.ndarray, held_out: str, has_earlier: bool) -> int:
+    rows = np.flatnonzero(np.isin(test.digests, trained_on)).tolist()
+    if rows:
+        names = f": {some_of(test.names[row] for row in rows)}" if test.names else ""
+        earlier = " of this run or of model.pretrained" if has_earlier else ""
         console.say(
-            f"Warning: the {listing.held_out} repeats {len(leaked):,} of the training images, "
-            f"which flatters the score: {some_of(leaked)}.",
+            f"Warning: the {held_out} repeats {len(rows):,} of the training images{earlier}, "
+            f"which flatters the score{names}.",
             style="yellow",
         )
+    return len(rows)
 
 
 def _split(listing: Listing, images: Images, digests: np.ndarray) -> Split:

@@ -8,11 +8,22 @@ from collections import defaultdict
 
 import numpy as np
 
+from flaxcnn.data.dataset import NO_DIGESTS
 from flaxcnn.data.listing import digest
 
 
-def hold_out(labels: np.ndarray, digests: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Mark about `fraction` of each class. Copies stay together, and every class still trains."""
+def hold_out(
+    labels: np.ndarray,
+    digests: np.ndarray,
+    fraction: float,
+    seed: int,
+    seen: np.ndarray = NO_DIGESTS,
+) -> np.ndarray:
+    """Mark about `fraction` of each class. Copies stay together, and every class still trains.
+
+    No image whose digest is in `seen` is marked. Adding unmarked ones to it changes nothing, so a
+    run's split can be made again from all that its weights have trained on.
+    """
     copies = defaultdict(list)
     for row in _shuffle(digests, seed).tolist():
         copies[digests[row]].append(row)
@@ -21,9 +32,9 @@ def hold_out(labels: np.ndarray, digests: np.ndarray, fraction: float, seed: int
     last_group = {classes[row]: number for number, rows in enumerate(groups) for row in rows}
     must_train = set(last_group.values())
     wanted = [max(1, round(fraction * count)) for count in np.bincount(labels).tolist()]
-    marked = np.zeros(len(labels), bool)
+    is_seen, marked = np.isin(digests, seen), np.zeros(len(labels), bool)
     for number, rows in enumerate(groups):
-        if number not in must_train and wanted[classes[rows[0]]] > 0:
+        if number not in must_train and not is_seen[rows[0]] and wanted[classes[rows[0]]] > 0:
             marked[rows] = True
             for row in rows:
                 wanted[classes[row]] -= 1

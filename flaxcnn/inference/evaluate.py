@@ -9,7 +9,7 @@ import numpy as np
 from flaxcnn.config import validate
 from flaxcnn.console import say
 from flaxcnn.data import sources
-from flaxcnn.data.dataset import Skipped, Split
+from flaxcnn.data.dataset import NO_DIGESTS, Skipped, Split
 from flaxcnn.errors import UserError
 from flaxcnn.inference.predictor import load
 from flaxcnn.inference.scoring import Evaluation, softmax
@@ -50,7 +50,7 @@ def evaluate(
 
 def _labelled(run: Run, spec: ModelSpec, source: str) -> tuple[Split, tuple[Skipped, ...]]:
     split, skipped = sources.load_labelled(source, spec.classes, spec.framing)
-    if seen := run.count_trained_on(split.digests):
+    if seen := np.isin(split.digests, run.trained_on()).sum():
         say(
             f"The model trained on {seen:,} of these {len(split):,} images, which flatters the "
             "score. Without --data, only the run's held-out images are scored.",
@@ -73,7 +73,11 @@ def _held_out(run: Run, spec: ModelSpec) -> tuple[Split, tuple[Skipped, ...]]:
         config.data, source=source, image_size=framing.size, split_seed=trained_on["split_seed"]
     )
     dataset = sources.load_dataset(
-        options, config.seed, channels=framing.channels, interpolation=framing.interpolation
+        options,
+        config.seed,
+        channels=framing.channels,
+        interpolation=framing.interpolation,
+        seen=run.trained_on() if config.model.pretrained else NO_DIGESTS,
     )
     if dataset.test.fingerprint != trained_on["test_fingerprint"]:
         raise UserError(

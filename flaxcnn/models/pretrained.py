@@ -10,6 +10,7 @@ from flax import traverse_util
 
 from flaxcnn import files
 from flaxcnn.config import ModelConfig
+from flaxcnn.data.dataset import NO_DIGESTS
 from flaxcnn.errors import UserError
 from flaxcnn.models import storage
 from flaxcnn.models.classifier import Variables
@@ -34,8 +35,10 @@ class Pretrained:
     classes: tuple[str, ...] | None = None
     # None for ImageNet's, which suit any shape of about `data.auto_size` squared pixels.
     image_size: tuple[int, int] | None = None
-    # The flaxcnn run that trained them, if it is at hand.
-    run: Run | None = None
+    # For flaxcnn's own: the seed of their split, and the digests of the images that they trained
+    # on. Those are None for a model without its run, which must not reveal whose photos it saw.
+    split_seed: int | None = None
+    trained_on: np.ndarray | None = field(default_factory=lambda: NO_DIGESTS)
     options: ModelConfig = field(default_factory=ModelConfig)
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
@@ -111,7 +114,8 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
         spec.small_stem,
         spec.classes,
         spec.framing.size,
-        run if run.exists() else None,
+        run.record()["data"]["split_seed"] if run.exists() else saved.split_seed,
+        run.trained_on() if run.exists() else None,
         spec.options,
     )
 

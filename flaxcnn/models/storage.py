@@ -31,6 +31,8 @@ class SavedModel:
     precision: str
     # The share of its schedule that the model has trained for.
     trained: float = 1.0
+    # Of the split that it trained on. Some models of format 1 do not give it.
+    split_seed: int | None = None
     # Stands in for a user's module that this process has not registered.
     program: bytes | None = None
 
@@ -57,6 +59,7 @@ def save_model(folder: Path, model: SavedModel) -> None:
         "small_stem": spec.small_stem,
         "precision": model.precision,
         "trained": model.trained,
+        "split_seed": model.split_seed,
     }
     files.write_json(folder / DESCRIPTION, description)
 
@@ -90,9 +93,8 @@ def load_model(path: str | Path) -> SavedModel:
             "yellow",
         )
     program = None if registry.is_known(spec.options.name) else (folder / PROGRAM).read_bytes()
-    return SavedModel(
-        spec, variables | {"pixels": pixel_statistics(spec)}, precision, trained, program
-    )
+    variables |= {"pixels": pixel_statistics(spec)}
+    return SavedModel(spec, variables, precision, trained, description.get("split_seed"), program)
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ from flaxcnn.runs import Run
 DEFAULT_OUTPUT = Path("compare.html")
 # How a later comparison knows that a file is safe to replace.
 _SIGNATURE = b'<meta name="generator" content="flaxcnn compare.html">'
+_HEAD_BYTES = 2**16
 # Pairs grow with the square of the runs. The tables show those of the best runs.
 MOST_PAIRS = 28
 _RUNS_PER_TABLE = 5
@@ -26,7 +27,7 @@ TEST_NOTE = (
 def compare(paths: Sequence[str | Path], output: Path | None = None) -> dict[str, Any]:
     """Write the comparison's page, and return its findings. docs/reports.md lists the keys."""
     folders = _open(paths)
-    output = Path(output).expanduser() if output else _default_output()
+    output = _destination(output)
     runs = {name: Snapshot.read(run) for name, run in folders.items()}
     comparison: dict[str, Any] = {
         "runs": [
@@ -101,13 +102,23 @@ def _open(paths: Sequence[str | Path]) -> dict[str, Run]:
     return {name(parts): run for parts, run in runs.items()}
 
 
-def _default_output() -> Path:
-    path = DEFAULT_OUTPUT
-    if path.exists() and not (path.is_file() and _SIGNATURE in path.read_bytes()):
+def _destination(named: Path | None) -> Path:
+    """Only an earlier comparison is replaced, or a web page that the user names."""
+    path = Path(named or DEFAULT_OUTPUT).expanduser()
+    is_named_page = named and path.suffix.lower() in (".html", ".htm")
+    if path.exists() and not is_named_page and not _is_comparison(path):
         raise UserError(
-            f"{path} exists and is not a flaxcnn comparison. Move it, or name a file with --output."
+            f"{path} exists and is not a flaxcnn comparison. Move it, or name another file with "
+            "--output."
         )
     return path
+
+
+def _is_comparison(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(_HEAD_BYTES)
 
 
 def _overview(comparison: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:

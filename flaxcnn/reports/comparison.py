@@ -85,6 +85,10 @@ def warnings(runs: Runs) -> list[str]:
         lambda run: run.record["environment"]["device"],
     )
     for name, run in runs.items():
+        if repeats := run.data.get("repeats"):
+            found.append(
+                f"{name} also trained on {repeats:,} of its held-out images, which flatters it."
+            )
         if run.state != "finished":
             found.append(
                 f"{name} is unfinished: {run.state}, with {run.epochs} of "

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -90,11 +91,10 @@ def write(study: Study, results: Sequence[Result], folder: Path) -> None:
     print_table(header, rows)
     for note in notes:
         print_line(note)
-    escaped = [[cell.replace("|", r"\|") for cell in row] for row in rows]
+    escaped = [[_in_markdown(cell) for cell in row] for row in rows]
     markdown = tabulate(escaped, header, "github", disable_numparse=True)
-    files.write_text(
-        folder / "table.md", "\n\n".join([f"# {study.title}", markdown, *notes]) + "\n"
-    )
+    parts = [f"# {_in_markdown(study.title)}", markdown, *map(_in_markdown, notes)]
+    files.write_text(folder / "table.md", "\n\n".join(parts) + "\n")
     files.write_text(
         folder / "table.tex", tabulate(rows, header, "latex_booktabs", disable_numparse=True) + "\n"
     )
@@ -110,6 +110,11 @@ def write(study: Study, results: Sequence[Result], folder: Path) -> None:
             folder, {result.row.name: result.outcomes for result in results if result.outcomes}
         )
     print_line(f"Tables and figures are in {folder}")
+
+
+def _in_markdown(text: str) -> str:
+    """An underscore inside a word is plain text already."""
+    return re.sub(r"[\\`*~\[<&|]|\b_", r"\\\g<0>", text)
 
 
 def _record(study: Study, result: Result, first: Result) -> dict[str, Any]:
@@ -152,6 +157,9 @@ def _readable(study: Study, records: list[dict[str, Any]]) -> tuple[list[str], l
 
 def _notes(study: Study, results: Sequence[Result], first: Result) -> list[str]:
     notes = [f"Claimed: {study.claim}"] if study.claim else []
+    for result in results:
+        if result.outcomes and (repeats := result.outcomes[0]["record"]["data"].get("repeats")):
+            notes.append(f"{result.row.name} also trained on {repeats:,} of its held-out images.")
     # A row that diverged on any seed cannot win on the seeds that it survived.
     candidates = [result for result in results if result.outcomes and not result.diverged]
     if study.kind == "select" and candidates:

@@ -9,9 +9,9 @@ import filelock
 
 from flaxcnn import files
 from flaxcnn.config import Config, recipe_differences, validate
-from flaxcnn.data.dataset import Dataset
 from flaxcnn.errors import UserError
 from flaxcnn.runs import Run
+from flaxcnn.training.job import Job
 
 LOCK = ".lock"
 ELSEWHERE = "Use another --workdir, or delete this one to start again."
@@ -25,19 +25,20 @@ def check_folder(run: Run, config: Config) -> None:
         run.record()
     elif any(not _is_leftover(entry.name) for entry in run.path.glob("*")):
         raise UserError(f"{run.path} is not empty and is not a run. Use another --workdir.")
-    if _has_work(run) and (changes := recipe_differences(validate(run.config()), config)):
+    if has_work(run) and (changes := recipe_differences(validate(run.config()), config)):
         raise UserError(f"{run.path} holds another recipe: {'; '.join(changes)}. {ELSEWHERE}")
 
 
 def check_data(run: Run, record: dict[str, Any]) -> None:
-    if not _has_work(run):
-        return
-    old, new = run.record(), record
-    changes = _data_differences(old["data"], new["data"])
-    if not changes and old["model"] != new["model"]:
-        changes = [f"the model was {old['model']} and is now {new['model']}"]
-    if changes:
+    if has_work(run) and (changes := data_differences(run.record()["data"], record["data"])):
         raise UserError(f"{run.path} was trained on other data: {'; '.join(changes)}. {ELSEWHERE}")
+
+
+def check_model(run: Run, record: dict[str, Any]) -> None:
+    """A user's own model can change under the same recipe."""
+    if has_work(run) and (old := run.record()["model"]) != record["model"]:
+        change = f"it was {old} and is now {record['model']}"
+        raise UserError(f"{run.path} holds another model: {change}. {ELSEWHERE}")
 
 
 @contextmanager
@@ -57,12 +58,13 @@ def locked(run: Run) -> Iterator[None]:
         lock.release()
 
 
-def begin(run: Run, config: Config, record: dict[str, Any], dataset: Dataset) -> None:
+def begin(run: Run, job: Job, record: dict[str, Any]) -> None:
+    train, test = job.dataset.train, job.dataset.test
     run.write_json("run", record)
-    run.write_json("config", dataclasses.asdict(config))
-    run.write_arrays("trained_on", {"digests": dataset.train.digests})
-    if dataset.train.names:
-        run.write_json("split", {"train": dataset.train.names, "held_out": dataset.test.names})
+    run.write_json("config", dataclasses.asdict(job.config))
+    run.write_arrays("trained_on", {"digests": job.trained_on})
+    if train.names:
+        run.write_json("split", {"train": train.names, "held_out": test.names})
 
 
 def note_location(run: Run, record: dict[str, Any]) -> None:
@@ -72,7 +74,7 @@ def note_location(run: Run, record: dict[str, Any]) -> None:
         run.write_json("run", old | {"data": record["data"]})
 
 
-def _has_work(run: Run) -> bool:
+def has_work(run: Run) -> bool:
     """A run that failed before its first result has nothing to lose, so its recipe may change."""
     return run.exists() and (
         any(run.checkpoints.glob("[0-9]*")) or run.model.exists() or bool(run.history())
@@ -83,7 +85,7 @@ def _is_leftover(name: str) -> bool:
     return name in (LOCK, f".run.json{files.PARTIAL_SUFFIX}", ".DS_Store")
 
 
-def _data_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def data_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = []
     for verb, these, those in (("added", new, old), ("removed", old, new)):
         if names := sorted(set(these["classes"]) - set(those["classes"])):

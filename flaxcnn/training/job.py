@@ -13,7 +13,7 @@ import numpy as np
 from flaxcnn.config import Config, DataConfig
 from flaxcnn.console import say
 from flaxcnn.data import augment, sources
-from flaxcnn.data.dataset import Dataset, Images
+from flaxcnn.data.dataset import NO_DIGESTS, Dataset, Images
 from flaxcnn.data.pipeline import Order
 from flaxcnn.errors import UserError, suggest
 from flaxcnn.models import costs, registry
@@ -39,22 +39,23 @@ class Job:
     # The part of the variables that does not start at random.
     pretrained: Variables
     split_seed: int
+    # The digests of the images that the weights will have trained on, earlier runs' included.
+    trained_on: np.ndarray
 
     @classmethod
-    def prepare(cls, config: Config) -> "Job":
+    def prepare(cls, config: Config, seen: np.ndarray | None = None) -> "Job":
+        """A run that has begun gives its own `trained_on` as `seen`, and so keeps its split."""
         options = registry.with_defaults(config.model)
         train = config.train
         devices = Devices.choose(
             config.precision, config.runtime, train.batch_size, train.accumulate
         )
         start = load_pretrained(options)
-        split_seed = config.data.split_seed
-        if split_seed is None:
-            # An earlier run's split, so that what it trained on is not held out now.
-            earlier = start and start.run
-            split_seed = earlier.record()["data"]["split_seed"] if earlier else config.seed
+        split_seed = split_seed_for(config, start)
+        if not start or seen is None:
+            seen = _seen_by(start)
         if start:
-            data = _load_for(start, config.data, split_seed)
+            data = _load_for(start, config.data, split_seed, seen)
             inputs = start.mean, start.std, start.small_stem
         else:
             data = sources.load_dataset(config.data, split_seed)
@@ -64,7 +65,8 @@ class Job:
         measured = costs.measure(spec)
         _check_combination(config, spec, measured)
         pretrained = start.fitted_to(measured.shapes, spec.classes) if start else {}
-        return cls(config, devices, data, spec, measured, pretrained, split_seed)
+        trained_on = np.union1d(seen, data.train.digests)
+        return cls(config, devices, data, spec, measured, pretrained, split_seed, trained_on)
 
     @property
     def model(self) -> Classifier:
@@ -118,6 +120,7 @@ class Job:
                 "split_seed": self.split_seed,
                 "train_fingerprint": data.train.fingerprint,
                 "test_fingerprint": data.test.fingerprint,
+                "repeats": data.repeats,
                 "skipped": [dataclasses.asdict(file) for file in data.skipped],
             },
             "model": {
@@ -136,21 +139,35 @@ class Job:
         }
 
 
-def _load_for(start: Pretrained, options: DataConfig, split_seed: int) -> Dataset:
+def split_seed_for(config: Config, start: Pretrained | None) -> int:
+    """By default an earlier model's, so that what it held out stays so."""
+    choices = config.data.split_seed, start.split_seed if start else None
+    return next((seed for seed in choices if seed is not None), config.seed)
+
+
+def _seen_by(start: Pretrained | None) -> np.ndarray:
+    if not start:
+        return NO_DIGESTS
+    if start.trained_on is None:
+        say(
+            f"{start.name} is without its run, which knows the images that it trained on. Any of "
+            "those that is held out now will flatter the score.",
+            "yellow",
+        )
+        return NO_DIGESTS
+    return start.trained_on
+
+
+def _load_for(start: Pretrained, options: DataConfig, split_seed: int, seen: np.ndarray) -> Dataset:
     """The data in the form that the weights were trained on."""
-    data = sources.load_dataset(
+    return sources.load_dataset(
         dataclasses.replace(options, image_size=options.image_size or start.image_size),
         split_seed,
         channels=len(start.mean),
         interpolation=start.interpolation,
         enlarge=True,
+        seen=seen,
     )
-    if start.run and (seen := start.run.count_trained_on(data.test.digests)):
-        say(
-            f"{start.name} trained on {seen:,} of the held-out images, flattering the score.",
-            "yellow",
-        )
-    return data
 
 
 def _pixel_statistics(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:

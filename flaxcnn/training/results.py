@@ -55,12 +55,9 @@ def publish(job: Job, run: Run, state: TrainState, summary: dict[str, Any]) -> N
     """The summary follows the model, since it is what marks a run as finished."""
     if cluster.is_leader():
         variables = jax.device_get(state.evaluated)
-        save_model(
-            run.model,
-            SavedModel(
-                job.spec, variables, job.config.precision, summary["step"] / job.total_steps
-            ),
-        )
+        trained = summary["step"] / job.total_steps
+        model = SavedModel(job.spec, variables, job.config.precision, trained, job.split_seed)
+        save_model(run.model, model)
         run.write_json("summary", summary)
         refresh_report(run, running=False)
 

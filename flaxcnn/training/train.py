@@ -67,18 +67,19 @@ def _claim(run: Run, config: Config, stack: ExitStack) -> Job | None:
     claim.check_folder(run, config)
     if run.is_finished() and not sources.exists(config.data.source):
         return None
-    job = Job.prepare(config)
+    job = Job.prepare(config, run.trained_on() if claim.has_work(run) else None)
     if cluster.is_leader():
         record = job.record(run.path.resolve().name)
         stack.enter_context(claim.locked(run))
         # Again: another process may have used the folder while the data was read.
         claim.check_folder(run, config)
         claim.check_data(run, record)
+        claim.check_model(run, record)
         if run.is_finished():
             claim.note_location(run, record)
             results.complete_report(run)
         else:
-            claim.begin(run, config, record, job.dataset)
+            claim.begin(run, job, record)
             screen.show_start(record, run.config(), str(run.path))
             _warn_of_slow_devices(job)
     return None if run.is_finished() else job

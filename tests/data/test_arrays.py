@@ -127,3 +127,8 @@ def test_unknown_sources(npz, load, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             load(source)
+
+
+def test_a_test_set_that_repeats_training_images_is_pointed_out(npz, load, capsys):
+    assert load(npz(x_test=np.stack([X[0], X[5], 255 - X[2]]))).repeats == 2
+    assert "repeats 2 of the training images" in capsys.readouterr().err

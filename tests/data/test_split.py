@@ -28,6 +28,17 @@ def test_copies_stay_together_even_across_classes(rows, fraction, seed):
     assert set(labels[~held]) == set(labels)
 
 
+@given(class_sizes, fractions, seeds, st.sets(st.integers(0, 240)))
+def test_seen_images_are_not_held_out_and_a_run_can_repeat_its_split(sizes, fraction, seed, seen):
+    labels, digests = distinct(sizes)
+    seen = np.array(sorted(seen), np.uint64)
+    held = hold_out(labels, digests, fraction, seed, seen)
+    assert not set(digests[held]) & set(seen)
+    assert set(labels[~held]) == set(labels)
+    trained_on = np.union1d(seen, digests[~held][::2])
+    assert (hold_out(labels, digests, fraction, seed, trained_on) == held).all()
+
+
 def test_split_follows_seed_and_content_not_order():
     labels, digests = distinct([50, 50])
     held = hold_out(labels, digests, 0.2, 0)

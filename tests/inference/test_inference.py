@@ -203,11 +203,6 @@ def test_scoring_images_that_were_trained_on_never_passes_in_silence(tmp_path, c
     helpers.train(run, {"data.source": moved})
     assert json.loads(cli(capsys, "evaluate", run, "--json")[1])["examples"] == 6
 
-    further = {"data.source": moved, "model.pretrained": run, "seed": 1}
-    assert Run(run).count_trained_on(helpers.job(further).dataset.test.digests) == 0
-    helpers.job(further | {"data.split_seed": 1})
-    assert "flattering" in capsys.readouterr().err
-
 
 def test_an_unfinished_model_says_so(tmp_path, capsys):
     helpers.train(tmp_path, {"train.time_limit": 1e-6})

@@ -122,4 +122,12 @@ def test_mistakes(make_run):
     with pytest.raises(UserError, match="given twice"):
         compare(["run", run.path], None)
     with pytest.raises(UserError, match="Cannot write"):
-        compare(["run"], run.path)
+        compare(["run"], run.path / "run.json/compare.html")
+    for taken in run.path, run.path / "run.json":
+        with pytest.raises(UserError, match="not a flaxcnn comparison"):
+            compare(["run"], taken)
+
+
+def test_a_flattered_score_is_pointed_out(make_run):
+    (warning,) = compare_runs(make_run("clean"), make_run("leaky", repeats=3))["warnings"]
+    assert warning.startswith("leaky also trained on 3 of its held-out images")

@@ -27,7 +27,7 @@ def get_study():
         Row(name, "digits", common | {"optimizer.learning_rate": rate}, {"top1": 0.5})
         for name, rate in rates.items()
     ]
-    return Study("Rates", rows, ("top1", "gap", "change"), seeds=2, kind="select")
+    return Study("<b>Rates_1 *&", rows, ("top1", "gap", "change"), seeds=2, kind="select")
 """
 
 
@@ -61,12 +61,26 @@ def test_shards_make_one_table_and_divergence_is_recorded(sweep, tmp_path):
         len({Run(path).record()["data"]["test_fingerprint"] for path in out.glob("good/*/")}) == 1
     )
     assert "2 diverged" in (out / "table.md").read_text()
+    assert (out / "table.md").read_text().startswith(r"# \<b>Rates_1 \*\&")
     assert r"Top-1 \%" in (out / "table.tex").read_text()
     assert len(list(out.glob("*.png"))) == 3
     table = (out / "table.csv").read_text()
     assert "epoch" not in sweep("--only=slow", "--seeds=1")[2]
     assert (out / "table.csv").read_text() == table
     assert "another recipe" in sweep("--config.train.epochs=2")[2]
+
+    # Nothing but the seed may differ among the runs that a row averages.
+    photos = helpers.write_digit_photos(tmp_path / "photos")
+    assert "other data" in sweep(f"--config.data.source={photos}")[2]
+    assert "split_seed was 0 and is now 2" in sweep("--config.seed=2")[2]
+    later = "--config.seed=2", "--config.data.split_seed=0"
+    assert "train.epochs was 1" in sweep(*later, "--config.train.epochs=2")[2]
+    assert "done" in sweep("--only=wild", "--dry-run")[1]
+    assert "done" not in sweep("--only=wild", "--dry-run", f"--config.data.source={photos}")[1]
+    odd = Run(out / "good/seed1")
+    odd.write_json("config", odd.config() | {"precision": "bfloat16"})
+    assert "cannot be averaged" in sweep("--only=slow")[2]
+    assert (out / "table.csv").read_text() == table
 
 
 def test_a_dry_run_writes_nothing(sweep, tmp_path):
