@@ -4,34 +4,38 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flaxcnn import files
+
 
 def work_through(commands: Mapping[str, list[str]], output: Path, seconds: float) -> list[str]:
     """Add each command's last line, a JSON object, to `output`. Returns the names still to do.
 
-    A command that fails is recorded with an "error", and is tried again after the untried ones.
+    One that fails, or outlasts a whole budget, is recorded with an "error" and goes to the back.
     """
     deadline = time.monotonic() + seconds
     lines = output.read_text().splitlines() if output.exists() else []
-    latest = {result["name"]: result for result in map(json.loads, lines)}
 
     def remaining() -> list[str]:
-        untried = [name for name in commands if name not in latest]
-        return untried + [name for name in commands if "error" in latest.get(name, {})]
+        latest = {result["name"]: result for result in map(json.loads, lines)}
+        turn = {json.loads(line)["name"]: number for number, line in enumerate(lines)}
+        left = [name for name in commands if name not in latest or "error" in latest[name]]
+        return sorted(left, key=lambda name: turn.get(name, -1))
 
-    for name in remaining():
+    for earlier, name in enumerate(remaining()):
         try:
-            latest[name] = {"name": name, **_result(commands[name], deadline - time.monotonic())}
+            result = _result(commands[name], deadline - time.monotonic())
         except subprocess.TimeoutExpired:
-            break
-        with output.open("a") as file:
-            for stream in (file, sys.stdout):
-                print(json.dumps(latest[name]), file=stream, flush=True)
+            if earlier:
+                break
+            result = {"error": f"not done in {seconds:g} s"}
+        lines.append(json.dumps({"name": name, **result}))
+        print(lines[-1], flush=True)
+        files.write_text(output, "\n".join(lines) + "\n")
     return remaining()
 
 
@@ -45,4 +49,7 @@ def _result(command: list[str], seconds: float) -> dict[str, Any]:
             raise
     if process.returncode:
         return {"error": f"exit status {process.returncode}"}
-    return json.loads(printed.splitlines()[-1])
+    try:
+        return json.loads(printed.strip().rpartition(b"\n")[2])
+    except ValueError:
+        return {"error": "its last line is not a result"}

@@ -8,6 +8,7 @@ On a CPU, `--rehearse` goes through the same motions at a tiny size.
 
 import argparse
 import json
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -90,6 +91,7 @@ def main() -> None:
     if options.task:
         print(json.dumps(_with_errors(tasks[options.task]())))
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it ends the task in hand.
     command = [sys.executable, "-m", "benchmarks.gpu", "-", *["--rehearse"] * options.rehearse]
     commands = {name: [*command, "--task", name] for name in tasks}
     if left := work_through(commands, options.output, 60 * options.minutes):
