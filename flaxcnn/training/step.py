@@ -146,7 +146,11 @@ class Step:
         targets = share * jax.nn.one_hot(batch.labels, classes)
         targets += (1 - share) * jax.nn.one_hot(batch.other_labels, classes)
         weights = targets @ settings.class_weights
-        targets = optax.smooth_labels(targets, self.job.config.train.label_smoothing)
+        # Towards the offsets' own distribution. A uniform one would lift rare classes above all.
+        has_images = self.job.class_counts(self.job.dataset.train.labels) > 0
+        spread = jax.nn.softmax(settings.logit_offsets, where=has_images)
+        smoothing = self.job.config.train.label_smoothing
+        targets = (1 - smoothing) * targets + smoothing * spread
         loss = weights * optax.softmax_cross_entropy(logits + settings.logit_offsets, targets)
         main_labels = jnp.where(batch.weight >= 0.5, batch.labels, batch.other_labels)
         metrics = Metrics.single_from_model_output(logits=logits, labels=main_labels, loss=loss)

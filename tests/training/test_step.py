@@ -143,24 +143,40 @@ def test_rate_decay_dropout_and_seed_share_one_program():
     assert text({}) == text(other) != ""
 
 
-@pytest.mark.parametrize("imbalance", ["logit_adjustment", "class_weights"])
-def test_loss_matches_pytorch_for_unequal_classes(tmp_path, imbalance):
+@pytest.mark.parametrize(
+    ("imbalance", "smoothing"), [("logit_adjustment", 0), ("class_weights", 0), ("none", 0.1)]
+)
+def test_loss_matches_pytorch_for_unequal_classes(tmp_path, imbalance, smoothing):
     torch = pytest.importorskip("torch")
     images = np.random.default_rng(0).integers(0, 256, (120, 8, 8, 1), np.uint8)
     labels = np.repeat([0, 1, 2], [90, 24, 6])
     np.savez(tmp_path / "data.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
-    smoothing = 0.1 if imbalance == "logit_adjustment" else 0.0
     options = {"data.source": tmp_path / "data.npz", "train.imbalance": imbalance}
     job = helpers.job(
         STILL | options | {"model.batch_norm": False, "train.label_smoothing": smoothing}
     )
     logits = torch.tensor(np.array(job.model.apply(initial_state(job).variables, images)))
     prior = torch.tensor([0.75, 0.2, 0.05])
-    offsets, weight = (prior.log(), None) if imbalance == "logit_adjustment" else (0, 1 / prior)
+    offsets = prior.log() if imbalance == "logit_adjustment" else 0
+    weight = 1 / prior if imbalance == "class_weights" else None
     expected = torch.nn.functional.cross_entropy(
         logits + offsets, torch.tensor(labels), weight, label_smoothing=smoothing
     )
     assert take_steps(job, 1)[1][0] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_smoothing_with_logit_adjustment_favours_no_class(tmp_path):
+    """On blank images, balanced training has no reason to prefer a class."""
+    images, labels = np.zeros((120, 8, 8, 1), np.uint8), np.repeat([0, 1, 2], [90, 28, 2])
+    arrays = {"x_train": images, "y_train": labels, "x_test": images, "y_test": labels}
+    np.savez(tmp_path / "data.npz", **arrays, classes=["common", "less", "rare", "empty"])
+    options = {"data.source": tmp_path / "data.npz", "model.batch_norm": False}
+    options |= {"train.imbalance": "logit_adjustment", "train.label_smoothing": 0.1}
+    job = helpers.job(STILL | options | {"train.epochs": 60})
+    (logits,) = job.model.apply(take_steps(job, 60)[0].variables, images[:1])
+    # Uniform smoothing would put the rare class about 0.9 ahead.
+    assert np.ptp(logits[:3]) < 0.2
+    assert logits.argmin() == 3
 
 
 def test_average_of_the_weights():
