@@ -66,6 +66,7 @@ def list_npz(path: Path) -> Listing:
         if len({x.shape[1:] for x in images.values()}) > 1:
             shapes = " and ".join(f"x_{part} is {x.shape[1:]}" for part, x in images.items())
             raise UserError(f"each image of {shapes}. Save them at one size.")
+        _check_one_hot_widths(arrays)
         numbers, classes = _number(np.concatenate(labels), arrays.get("classes"))
     except UserError as error:
         raise UserError(f"Cannot use {path}: {error}") from None
@@ -132,6 +133,20 @@ def _labels(key: str, labels: np.ndarray, count: int) -> np.ndarray:
     if not is_number or (labels != labels.astype(np.int64)).any():
         raise UserError(f"{key} does not hold classes. Save whole numbers, names or one-hot rows.")
     return labels.astype(np.int64)
+
+
+def _check_one_hot_widths(arrays: dict[str, np.ndarray]) -> None:
+    """Encoded apart, a part that lacks a class has its later columns shifted."""
+    widths = {
+        key: array.shape[1]
+        for key, array in arrays.items()
+        if key.startswith("y_") and array.ndim == 2 and array.shape[1] > 1
+    }
+    if widths and "classes" in arrays:
+        widths["classes"] = arrays["classes"].size
+    if len(set(widths.values())) > 1:
+        counts = ", ".join(f"{width} in {key}" for key, width in widths.items())
+        raise UserError(f"the number of classes differs: {counts}. Give each class one column.")
 
 
 def _number(labels: np.ndarray, names: np.ndarray | None) -> tuple[np.ndarray, list[str]]:

@@ -36,11 +36,12 @@ def list_photos(path: Path, known_classes: Collection[str] = ()) -> Listing:
         folders, more = _descend(entries)
         loose += more
 
+    folders = {name: _unwrapped(name, entries) for name, entries in folders.items()}
     train, held_out = _parts(folders)
     if train:
         if unused := [f"{name}/" for name in folders if name not in (train, held_out)]:
             console.say(f"Not using {some_of(unused)} in {path}.")
-        parts = [_descend_part(name, folders.get(name, [])) for name in (train, held_out)]
+        parts = [_descend(folders.get(name, [])) for name in (train, held_out)]
     elif held_out:
         others = {name: folders[name] for name in folders if name.casefold() not in HELD_OUT_NAMES}
         parts = [(others, []), _descend(folders[held_out])]
@@ -122,13 +123,11 @@ def _descend(entries: _Entries) -> tuple[dict[str, _Entries], list[str]]:
     return dict(folders), loose
 
 
-def _descend_part(name: str, entries: _Entries) -> tuple[dict[str, _Entries], list[str]]:
+def _unwrapped(name: str, entries: _Entries) -> _Entries:
     """Unzipping train.zip often gives train/train/."""
-    folders, loose = _descend(entries)
-    if list(folders) != [name] or not _has_classes(folders[name]):
-        return folders, loose
-    folders, more = _descend(folders[name])
-    return folders, loose + more
+    if [inner.casefold() for inner in _descend(entries)[0]] != [name.casefold()]:
+        return entries
+    return [(path, rest.split("/", 1)[-1]) for path, rest in entries]
 
 
 def _has_classes(entries: _Entries) -> bool:
@@ -143,13 +142,15 @@ def _parts(folders: dict[str, _Entries]) -> tuple[str, str]:
         next((labelled[name] for name in names if name in labelled), "")
         for names in (_TRAIN_NAMES, HELD_OUT_NAMES)
     )
-    return (train, held_out) if train else _paired(labelled) or ("", held_out)
+    return (train, held_out) if train else _paired(labelled, folders) or ("", held_out)
 
 
-def _paired(labelled: dict[str, str]) -> tuple[str, str] | None:
+def _paired(labelled: dict[str, str], folders: Iterable[str]) -> tuple[str, str] | None:
     """Names that differ only by the part, like seg_train and seg_test. Alone, one is a class."""
+    words = list(itertools.product((*HELD_OUT_NAMES, "eval"), _TRAIN_NAMES))
+    present = {name.casefold() for name in folders}
     for key, name in labelled.items():
-        for held_out, train in itertools.product(HELD_OUT_NAMES, _TRAIN_NAMES):
-            if train in key and (twin := key.replace(train, held_out)) in labelled:
-                return name, labelled[twin]
+        twins = [key.replace(train, other) for other, train in words if train in key]
+        if present.intersection(twins):
+            return name, next((labelled[twin] for twin in twins if twin in labelled), "")
     return None

@@ -36,8 +36,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
-# The share of its range by which resampling can push a deep grey past black or white.
-_OVERSHOOT = 0.25
+# As shares of white: how far resampling can overshoot, and below what a picture would look blank.
+_OVERSHOOT, _DIMMEST = 0.1, 1 / 32
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 
 
@@ -198,16 +198,24 @@ def _opaque(image: Image.Image, mode: str) -> Image.Image:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255, which turns nearly all of it white."""
     shades = np.nan_to_num(np.asarray(image, np.float32))
-    low, high = shades.min(), shades.max()
-    # 32-bit values do not say what white is, unless Pillow has scaled them from a PPM's.
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    whites = (65535,) if image.format == "PPM" and image.mode == "I" else whites
-    white = next((white for white in whites if high <= white * (1 + _OVERSHOOT)), None)
-    if white is None or low < -white * _OVERSHOOT:
-        raise UnreadableImage(
-            f"its values run from {low:g} to {high:g}, and not from 0 to 1, 255 or 65,535"
-        )
+    # Pillow scales a PPM's values to 16 bits, and keeps them in 32.
+    is_16_bit = image.mode.startswith("I;") or (image.mode, image.format) == ("I", "PPM")
+    white = 65535 if is_16_bit else _white(shades, image.mode == "F")
     return Image.fromarray(as_uint8((shades / white).clip(0, 1)))
+
+
+def _white(shades: np.ndarray, is_float: bool) -> int:
+    """32-bit values do not state their scale. A few hot pixels or a black ground decide nothing."""
+    lit = shades[shades != 0]
+    low, high = np.quantile(lit, (0.01, 0.99)) if lit.size else (0, 0)
+    whites = (1, 255, 65535) if is_float else (255, 65535)
+    for white in whites:
+        is_visible = white == whites[0] or high >= _DIMMEST * white
+        if is_visible and -_OVERSHOOT * white <= low and high <= (1 + _OVERSHOOT) * white:
+            return white
+    raise UnreadableImage(
+        f"its values run from {low:g} to {high:g}, and not from 0 to about 1, 255 or 65,535"
+    )
 
 
 def _resize(image: Image.Image, framing: Framing) -> Image.Image:

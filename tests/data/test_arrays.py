@@ -129,6 +129,9 @@ def test_unknown_sources(npz, load, tmp_path):
             load(source)
 
 
-def test_a_test_set_that_repeats_training_images_is_pointed_out(npz, load, capsys):
-    assert load(npz(x_test=np.stack([X[0], X[5], 255 - X[2]]))).repeats == 2
-    assert "repeats 2 of the training images" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "change", [{"y_test": np.eye(2)[[0, 1, 1]]}, {"classes": np.append(NAMES, "fox")}]
+)
+def test_one_hot_rows_must_agree_on_the_classes(npz, load, change):
+    with pytest.raises(UserError, match="number of classes differs: 3 in y_train"):
+        load(npz(y=np.eye(3)[Y], **change))

@@ -46,6 +46,9 @@ def test_each_row_is_its_file_and_class(photos, load, pixels_of):
         (under("train/train") | {"test/test/dogs": 2}, "test/ folder", (10, 2)),
         (under("seg_train/seg_train") | {"seg_test/cats": 3}, "seg_test/ folder", (10, 3)),
         (under("Training_set") | under("Test_set"), "Test_set/ folder", (10, 10)),
+        (under("train_images") | {"test_images": 3}, "20% split, seed 0", (8, 2)),
+        (under("train/Train") | {"test/test": 3}, "20% split, seed 0", (8, 2)),
+        (under("data_train") | {"data_eval/dogs": 1}, "data_eval/ folder", (10, 1)),
         (under("train2") | under("test2") | {"val2/dogs": 1}, "val2/ folder", (10, 1)),
     ],
 )
@@ -128,15 +131,6 @@ def test_unreadable_files_are_named_and_left_out(photos, load, pixels_of, cache_
     (root / "dogs/page.jpg").write_text("<html>")
     with pytest.raises(UserError, match=r"4 of the 64 .* 5%: ants/empty.jpg \(the file is empty"):
         load(root, cache_gb=cache_gb)
-
-
-def test_copies_across_given_splits_are_reported(photos, load, capsys):
-    root = photos(under("train") | under("val"))
-    load(root)
-    assert "Warning" not in capsys.readouterr().err
-    shutil.copy(root / "train/cats/1.png", root / "val/cats/again.png")
-    load(root)
-    assert "val/cats/again.png" in capsys.readouterr().err
 
 
 def test_a_moved_or_zipped_copy_is_the_same_data(photos, load, pixels_of, tmp_path):

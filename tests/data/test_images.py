@@ -99,10 +99,21 @@ def test_colour_modes():
         assert error(read_image(data, FRAMING), expected) < 0.5
 
 
-@pytest.mark.parametrize("shades", [np.float32([[-1, 1]]), np.int32([[0, 2**30]])])
+@pytest.mark.parametrize(
+    "shades", [np.float32([[-1, 1]]), np.int32([[0, 2**30]]), np.int32([[1, 330]])]
+)
 def test_a_deep_grey_of_unknown_range_is_not_clipped_to_blank(shades):
     with pytest.raises(images.UnreadableImage, match="its values run from"):
         read_image(encode(shades, "TIFF"), FRAMING)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+@pytest.mark.parametrize("stray", [1.3, 900, -9999])
+def test_one_pixel_does_not_decide_a_deep_greys_scale(white, stray):
+    grey = PICTURE[..., :1]
+    shades = grey[..., 0] * np.float32(white / 255)
+    shades[0, 0] = stray * white
+    assert error(read_image(encode(shades, "TIFF"), FRAMING), grey) < 0.5
 
 
 def test_transparency_shows_white():
