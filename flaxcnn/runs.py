@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,13 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
             "Upgrade flaxcnn to open it."
         )
     return record
+
+
+class TrainedOn(NamedTuple):
+    """The user's images that some weights have trained on, in any run."""
+
+    digests: np.ndarray = NO_DIGESTS
+    is_complete: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,9 +92,12 @@ class Run:
         with np.load(path) as archive:
             return dict(archive)
 
-    def trained_on(self) -> np.ndarray:
-        """The digest of each image that the weights have trained on, in this run or before it."""
-        return self.arrays("trained_on").get("digests", NO_DIGESTS)
+    def trained_on(self) -> TrainedOn:
+        arrays = self.arrays("trained_on")
+        # Some runs of format 1 list only their own images.
+        had_no_parent = self.config()["model"]["pretrained"] in (None, "", "imagenet")
+        is_complete = bool(arrays.get("is_complete", had_no_parent and bool(arrays)))
+        return TrainedOn(arrays.get("digests", NO_DIGESTS), is_complete)
 
     def write_json(self, name: str, value: Any) -> None:
         files.write_json(self.path / f"{name}.json", value)

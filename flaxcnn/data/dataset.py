@@ -69,5 +69,3 @@ class Dataset:
     # Where `test` came from, in words: "test set", "val/ folder", "20% split, seed 0".
     held_out: str
     skipped: tuple[Skipped, ...] = ()
-    # How many of `test` are training images too, here or for the starting weights.
-    repeats: int = 0

@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 
-from flaxcnn import console
 from flaxcnn.config import DataConfig
 from flaxcnn.data import arrays, cache, cifar, folder, sizing, split, tfds
 from flaxcnn.data.dataset import NO_DIGESTS, Dataset, Framing, Images, Skipped, Split
@@ -59,17 +58,7 @@ def load_dataset(
     if listing.is_held_out.any():
         is_test, held_out = listing.is_held_out, listing.held_out
     else:
-        fraction = config.validation_fraction or DEFAULT_VALIDATION_FRACTION
-        is_test = split.hold_out(listing.labels, digests, fraction, seed, seen)
-        held_out = f"{100 * fraction:g}% split, seed {seed}"
-        if not is_test.any():
-            cause = "no class with two different images"
-            if np.isin(digests, seen).any():
-                cause = "too few images that the weights in model.pretrained have not trained on"
-            raise UserError(
-                f"{config.source} has {cause}, so none can be held out for evaluation. "
-                "Add more images."
-            )
+        is_test, held_out = _hold_out(config, listing.labels, digests, seed, seen)
     trained = len(listing.classes_of(~is_test))
     if config.train_examples is not None and config.train_examples < trained:
         raise UserError(
@@ -84,10 +73,7 @@ def load_dataset(
         return _split(listing.take(rows), select(images, rows), digests[rows])
 
     train, test = part(~is_test, config.train_examples), part(is_test, config.test_examples)
-    # A published set's few duplicates are part of the benchmark; a user's files can be fixed.
-    known = (np.setdiff1d if is_name(config.source) else np.union1d)(seen, train.digests)
-    repeats = _count_repeats(test, known, held_out, has_earlier=bool(len(seen)))
-    return Dataset(listing.classes, framing, train, test, held_out, listing.skipped, repeats)
+    return Dataset(listing.classes, framing, train, test, held_out, listing.skipped)
 
 
 def load_labelled(
@@ -214,17 +200,21 @@ def _read(
     return listing, select(scanned.images, rows), scanned.digests[rows]
 
 
-def _count_repeats(test: Split, trained_on: np.ndarray, held_out: str, has_earlier: bool) -> int:
-    rows = np.flatnonzero(np.isin(test.digests, trained_on)).tolist()
-    if rows:
-        names = f": {some_of(test.names[row] for row in rows)}" if test.names else ""
-        earlier = " of this run or of model.pretrained" if has_earlier else ""
-        console.say(
-            f"Warning: the {held_out} repeats {len(rows):,} of the training images{earlier}, "
-            f"which flatters the score{names}.",
-            style="yellow",
+def _hold_out(
+    config: DataConfig, labels: np.ndarray, digests: np.ndarray, seed: int, seen: np.ndarray
+) -> tuple[np.ndarray, str]:
+    """The rows to hold out, and that choice in words."""
+    fraction = config.validation_fraction or DEFAULT_VALIDATION_FRACTION
+    is_test = split.hold_out(labels, digests, fraction, seed, seen)
+    words, lack = f"{100 * fraction:g}% split, seed {seed}", "no class with two different images"
+    if len(seen) and is_test.sum() < split.hold_out(labels, digests, fraction, seed).sum():
+        words += ", less what model.pretrained trained on"
+        lack = "too few images that the weights in model.pretrained have not trained on"
+    if not is_test.any():
+        raise UserError(
+            f"{config.source} has {lack}, so none can be held out for evaluation. Add more images."
         )
-    return len(rows)
+    return is_test, words
 
 
 def _split(listing: Listing, images: Images, digests: np.ndarray) -> Split:

@@ -50,7 +50,7 @@ def evaluate(
 
 def _labelled(run: Run, spec: ModelSpec, source: str) -> tuple[Split, tuple[Skipped, ...]]:
     split, skipped = sources.load_labelled(source, spec.classes, spec.framing)
-    if seen := np.isin(split.digests, run.trained_on()).sum():
+    if seen := run.exists() and np.isin(split.digests, run.trained_on().digests).sum():
         say(
             f"The model trained on {seen:,} of these {len(split):,} images, which flatters the "
             "score. Without --data, only the run's held-out images are scored.",
@@ -77,11 +77,15 @@ def _held_out(run: Run, spec: ModelSpec) -> tuple[Split, tuple[Skipped, ...]]:
         config.seed,
         channels=framing.channels,
         interpolation=framing.interpolation,
-        seen=run.trained_on() if config.model.pretrained else NO_DIGESTS,
+        seen=run.trained_on().digests if config.model.pretrained else NO_DIGESTS,
     )
     if dataset.test.fingerprint != trained_on["test_fingerprint"]:
         raise UserError(
             f"{source} has changed since training, so its split would no longer be held out. "
             "Restore it, or name other labelled images with --data."
+        )
+    if repeats := trained_on.get("repeats"):
+        say(
+            f"The model trained on {repeats:,} of these images, which flatters the score.", "yellow"
         )
     return dataset.test, dataset.skipped

@@ -10,12 +10,12 @@ from flax import traverse_util
 
 from flaxcnn import files
 from flaxcnn.config import ModelConfig
-from flaxcnn.data.dataset import NO_DIGESTS
+from flaxcnn.data.listing import digest, name_for
 from flaxcnn.errors import UserError
 from flaxcnn.models import storage
 from flaxcnn.models.classifier import Variables
 from flaxcnn.models.registry import BUILT_IN
-from flaxcnn.runs import Run
+from flaxcnn.runs import Run, TrainedOn
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -35,11 +35,15 @@ class Pretrained:
     classes: tuple[str, ...] | None = None
     # None for ImageNet's, which suit any shape of about `data.auto_size` squared pixels.
     image_size: tuple[int, int] | None = None
-    # For flaxcnn's own: the seed of their split, and the digests of the images that they trained
-    # on. Those are None for a model without its run, which must not reveal whose photos it saw.
+    # Only for flaxcnn's own weights.
     split_seed: int | None = None
-    trained_on: np.ndarray | None = field(default_factory=lambda: NO_DIGESTS)
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
     options: ModelConfig = field(default_factory=ModelConfig)
+
+    @property
+    def fingerprint(self) -> str:
+        tensors = traverse_util.flatten_dict(self.variables)
+        return name_for([digest(np.ascontiguousarray(tensors[path])) for path in sorted(tensors)])
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
         """The part of a model with these `shapes` that the weights supply.
@@ -115,7 +119,8 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
         spec.classes,
         spec.framing.size,
         run.record()["data"]["split_seed"] if run.exists() else saved.split_seed,
-        run.trained_on() if run.exists() else None,
+        # A model folder lists no images, so that sharing it does not reveal them.
+        run.trained_on() if run.exists() else TrainedOn(is_complete=False),
         spec.options,
     )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,13 +37,20 @@ class Trial:
 
     def write_note(self, **outcome: Any) -> None:
         self.run.path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_json(_note(self.run), outcome | {"config": dataclasses.asdict(self.config)})
+        outcome["config"] = dataclasses.asdict(self.config)
+        files.write_json(_note(self.run), outcome)
+        # Other seeds' notes about another recipe are out of date now.
+        for run in _runs_in(self.run.path.parent).values():
+            if (other := _read_note(run)) and _differences(other, outcome):
+                _note(run).unlink(missing_ok=True)
 
     def outcome(self) -> Outcome | None:
         """None while it has yet to end. A note about another recipe or other data is no end."""
         found = _read_outcome(self.run)
+        if found is None or self.run.is_finished():
+            return found
         wanted = {"config": dataclasses.asdict(self.config), "record": self.record}
-        return None if found is None or _differences(found, wanted) else found
+        return None if _differences(found, wanted) else found
 
 
 def plan(
@@ -58,60 +66,69 @@ def plan(
         )
     if seeds < 1:
         raise UserError(f"--seeds must be at least 1, not {seeds}.")
-    trials, records = [], {}
+    trials: list[Trial] = []
+    records: dict[Any, dict[str, Any]] = {}
     for row in study.rows:
         if only and not fnmatch.fnmatchcase(row.name, only):
             continue
-        config, folder = _config(study, row, overrides), workdir / row.name
-        planned, earlier = range(config.seed, config.seed + seeds), _seeds_in(folder)
-        # Rows mostly share their data, which is slow to read.
-        data = config.data, config.model.pretrained
-        if earlier and data not in records and sources.exists(config.data.source):
-            records[data] = Job.prepare(config).record(row.name)
-        # Earlier seeds join the row's mean, so they are checked even if not asked for now.
-        for seed in sorted({*planned, *earlier}):
-            seeded = dataclasses.replace(config, seed=seed)
-            trial = Trial(row, seeded, _run(folder, seed), records.get(data))
-            claim.check_folder(trial.run, trial.config)
-            if trial.record:
-                claim.check_data(trial.run, trial.record)
-            if seed in planned:
-                trials.append(trial)
+        config = validate(load_config(row.config, {**row.overrides, **overrides}))
+        if study.kind == "select" and config.data.validation_fraction is None:
+            raise UserError("This study picks a winner, so it needs data.validation_fraction.")
+        trials += _plan_row(row, config, workdir / row.name, seeds, records)
     if not trials:
         raise UserError(f"No row matches {only!r}. The rows are: {', '.join(names)}.")
     return sorted(trials, key=lambda trial: trial.config.seed)
 
 
+def _plan_row(
+    row: Row, config: Config, folder: Path, seeds: int, records: dict[Any, dict[str, Any]]
+) -> list[Trial]:
+    """`records` is shared among rows, since most have the same data and it is slow to read."""
+    earlier, options = _runs_in(folder), registry.with_defaults(config.model)
+    begun = next((run for run in earlier.values() if claim.has_work(run)), None)
+    try:
+        start, is_at_hand = load_pretrained(options), sources.exists(config.data.source)
+    except UserError:  # Another row may yet make the weights. If not, training will say so.
+        start, is_at_hand = None, False
+    # One split for all seeds, so that their spread is that of training alone.
+    split_seed = split_seed_for(config, start)
+    if begun and config.data.split_seed is None:
+        split_seed = begun.record()["data"]["split_seed"]
+    data = dataclasses.replace(config.data, split_seed=split_seed)
+    config = dataclasses.replace(config, data=data)
+
+    planned = {seed: folder / f"seed{seed}" for seed in range(config.seed, config.seed + seeds)}
+    runs = earlier | {seed: Run(path) for seed, path in planned.items()}
+    # Earlier seeds join the row's mean, so they are checked even if not asked for now.
+    for seed, run in runs.items():
+        claim.check_folder(run, dataclasses.replace(config, seed=seed))
+    key = data, dataclasses.replace(options, dropout=None), start and row.name
+    if earlier and is_at_hand and key not in records:
+        records[key] = Job.prepare(config, begun.trained_on() if begun else None).record(row.name)
+    record = records.get(key)
+    for run in filter(claim.has_work, runs.values()):
+        if record and (changes := _record_differences(run.record(), record)):
+            raise UserError(f"{run.path} is out of date: {'; '.join(changes)}. {claim.ELSEWHERE}")
+    return [Trial(row, dataclasses.replace(config, seed=s), runs[s], record) for s in planned]
+
+
 def outcomes(folder: Path, planned: Sequence[Trial]) -> list[Outcome | None]:
     """Of each seed that a row's folder holds or is planned to hold; None if it has yet to end."""
-    own = [trial for trial in planned if trial.run.path.parent == folder]
-    seeds = sorted({*_seeds_in(folder), *(trial.config.seed for trial in own)})
-    runs = [_run(folder, seed) for seed in seeds]
-    if own:
-        return [dataclasses.replace(own[0], run=run).outcome() for run in runs]
-    found = [_read_outcome(run) for run in runs]
-    ended = [outcome for outcome in found if outcome and "diverged_at" not in outcome]
-    for other in ended[1:]:
-        if changes := _differences(ended[0], other):
+    own = {trial.config.seed: trial for trial in planned if trial.run.path.parent == folder}
+    runs = _runs_in(folder) | {seed: trial.run for seed, trial in own.items()}
+    found = {
+        seed: dataclasses.replace(own[min(own)], run=run).outcome() if own else _read_outcome(run)
+        for seed, run in sorted(runs.items())
+    }
+    # Again, for the rows not asked for now, and for data that changed as the sweep ran.
+    ended = [(seed, each) for seed, each in found.items() if each and "diverged_at" not in each]
+    for (first, old), (second, new) in itertools.pairwise(ended):
+        if changes := _differences(old, new):
             raise UserError(
-                f"The seeds in {folder} cannot be averaged: {'; '.join(changes)}. "
-                "Move the odd ones away, and run the command again."
+                f"seed{first} and seed{second} in {folder} cannot be averaged: "
+                f"{'; '.join(changes)}. Move one away, and run the command again."
             )
-    return found
-
-
-def _config(study: Study, row: Row, overrides: dict[str, Any]) -> Config:
-    config = validate(load_config(row.config, {**row.overrides, **overrides}))
-    start = load_pretrained(registry.with_defaults(config.model))
-    if study.kind == "select" and config.data.validation_fraction is None:
-        raise UserError("This study picks a winner, so it needs data.validation_fraction.")
-    # One split for all seeds, so that their spread is that of training alone.
-    data = dataclasses.replace(config.data, split_seed=split_seed_for(config, start))
-    return dataclasses.replace(config, data=data)
-
-
-def _run(folder: Path, seed: int) -> Run:
-    return Run(folder / f"seed{seed}")
+    return list(found.values())
 
 
 def _note(run: Run) -> Path:
@@ -119,21 +136,34 @@ def _note(run: Run) -> Path:
     return run.path.with_suffix(".json")
 
 
-def _seeds_in(folder: Path) -> set[int]:
-    names = (re.fullmatch(r"seed(\d+)(\.json)?", path.name) for path in folder.glob("seed*"))
-    return {int(name[1]) for name in names if name}
+def _runs_in(folder: Path) -> dict[int, Run]:
+    """By seed, including those that have only a note."""
+    names = (
+        re.fullmatch(r"seed(\d+)(\.json)?", path.name) for path in sorted(folder.glob("seed*"))
+    )
+    return {int(name[1]): Run(folder / f"seed{name[1]}") for name in names if name}
+
+
+def _read_note(run: Run) -> Outcome | None:
+    return files.read_json(_note(run)) if _note(run).exists() else None
 
 
 def _read_outcome(run: Run) -> Outcome | None:
     if run.is_finished():
         facts = {"config": run.config(), "record": run.record(), "history": run.history()}
         return facts | (run.summary() or {})
-    return files.read_json(_note(run)) if _note(run).exists() else None
+    return _read_note(run)
 
 
 def _differences(old: Outcome, new: Outcome) -> list[str]:
     """Apart from the seed."""
     changes = recipe_differences(*(validate(each["config"] | {"seed": 0}) for each in (old, new)))
     if old.get("record") and new["record"]:
-        changes += claim.data_differences(old["record"]["data"], new["record"]["data"])
+        changes += _record_differences(old["record"], new["record"])
     return changes
+
+
+def _record_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    starts = {record.get("pretrained_fingerprint") for record in (old, new)} - {None}
+    other_start = ["the weights in model.pretrained differ"] if len(starts) > 1 else []
+    return claim.record_differences(old, new) + other_start

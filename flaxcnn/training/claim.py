@@ -29,16 +29,20 @@ def check_folder(run: Run, config: Config) -> None:
         raise UserError(f"{run.path} holds another recipe: {'; '.join(changes)}. {ELSEWHERE}")
 
 
-def check_data(run: Run, record: dict[str, Any]) -> None:
-    if has_work(run) and (changes := data_differences(run.record()["data"], record["data"])):
-        raise UserError(f"{run.path} was trained on other data: {'; '.join(changes)}. {ELSEWHERE}")
+def check_record(run: Run, record: dict[str, Any]) -> None:
+    """The data and a user's own model can change under the same recipe."""
+    if has_work(run) and (changes := record_differences(run.record(), record)):
+        raise UserError(
+            f"{run.path} was trained on other data or as another model: {'; '.join(changes)}. "
+            f"{ELSEWHERE}"
+        )
 
 
-def check_model(run: Run, record: dict[str, Any]) -> None:
-    """A user's own model can change under the same recipe."""
-    if has_work(run) and (old := run.record()["model"]) != record["model"]:
-        change = f"it was {old} and is now {record['model']}"
-        raise UserError(f"{run.path} holds another model: {change}. {ELSEWHERE}")
+def record_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    changes = _data_differences(old["data"], new["data"])
+    if not changes and old["model"] != new["model"]:
+        return [f"the model was {old['model']} and is now {new['model']}"]
+    return changes
 
 
 @contextmanager
@@ -60,9 +64,11 @@ def locked(run: Run) -> Iterator[None]:
 
 def begin(run: Run, job: Job, record: dict[str, Any]) -> None:
     train, test = job.dataset.train, job.dataset.test
+    if has_work(run):
+        record = record | {"pretrained_fingerprint": run.record().get("pretrained_fingerprint")}
     run.write_json("run", record)
     run.write_json("config", dataclasses.asdict(job.config))
-    run.write_arrays("trained_on", {"digests": job.trained_on})
+    run.write_arrays("trained_on", job.trained_on._asdict())
     if train.names:
         run.write_json("split", {"train": train.names, "held_out": test.names})
 
@@ -85,7 +91,7 @@ def _is_leftover(name: str) -> bool:
     return name in (LOCK, f".run.json{files.PARTIAL_SUFFIX}", ".DS_Store")
 
 
-def data_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _data_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = []
     for verb, these, those in (("added", new, old), ("removed", old, new)):
         if names := sorted(set(these["classes"]) - set(those["classes"])):

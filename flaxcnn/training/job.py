@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from flaxcnn.config import Config, DataConfig
-from flaxcnn.console import say
 from flaxcnn.data import augment, sources
-from flaxcnn.data.dataset import NO_DIGESTS, Dataset, Images
+from flaxcnn.data.dataset import Dataset, Images
 from flaxcnn.data.pipeline import Order
 from flaxcnn.errors import UserError, suggest
 from flaxcnn.models import costs, registry
@@ -21,8 +20,9 @@ from flaxcnn.models.classifier import Classifier, Variables
 from flaxcnn.models.layers import is_frozen
 from flaxcnn.models.pretrained import Pretrained, load_pretrained
 from flaxcnn.models.spec import LARGEST_SMALL_IMAGE, ModelSpec
-from flaxcnn.runs import RUN_FORMAT
+from flaxcnn.runs import RUN_FORMAT, TrainedOn
 from flaxcnn.runtime.devices import Devices
+from flaxcnn.training.leaks import count_repeats
 
 PACKAGES = ("flaxcnn", "jax", "jaxlib", "flax", "optax", "grain", "orbax-checkpoint", "numpy")
 # Pixel statistics come from about this many values, spread over the training set.
@@ -39,12 +39,15 @@ class Job:
     # The part of the variables that does not start at random.
     pretrained: Variables
     split_seed: int
-    # The digests of the images that the weights will have trained on, earlier runs' included.
-    trained_on: np.ndarray
+    # Once this run has trained.
+    trained_on: TrainedOn
+    # How many held-out images the weights train on, here or before.
+    repeats: int
+    pretrained_fingerprint: str | None
 
     @classmethod
-    def prepare(cls, config: Config, seen: np.ndarray | None = None) -> "Job":
-        """A run that has begun gives its own `trained_on` as `seen`, and so keeps its split."""
+    def prepare(cls, config: Config, begun: TrainedOn | None = None) -> "Job":
+        """A run that has `begun` keeps its split, whatever has become of its starting weights."""
         options = registry.with_defaults(config.model)
         train = config.train
         devices = Devices.choose(
@@ -52,10 +55,9 @@ class Job:
         )
         start = load_pretrained(options)
         split_seed = split_seed_for(config, start)
-        if not start or seen is None:
-            seen = _seen_by(start)
+        earlier = begun or (start.trained_on if start else TrainedOn())
         if start:
-            data = _load_for(start, config.data, split_seed, seen)
+            data = _load_for(start, config.data, split_seed, earlier.digests)
             inputs = start.mean, start.std, start.small_stem
         else:
             data = sources.load_dataset(config.data, split_seed)
@@ -65,8 +67,18 @@ class Job:
         measured = costs.measure(spec)
         _check_combination(config, spec, measured)
         pretrained = start.fitted_to(measured.shapes, spec.classes) if start else {}
-        trained_on = np.union1d(seen, data.train.digests)
-        return cls(config, devices, data, spec, measured, pretrained, split_seed, trained_on)
+        return cls(
+            config,
+            devices,
+            data,
+            spec,
+            measured,
+            pretrained,
+            split_seed,
+            earlier._replace(digests=np.union1d(earlier.digests, data.train.digests)),
+            count_repeats(config.data.source, data, start),
+            start.fingerprint if start else None,
+        )
 
     @property
     def model(self) -> Classifier:
@@ -120,7 +132,7 @@ class Job:
                 "split_seed": self.split_seed,
                 "train_fingerprint": data.train.fingerprint,
                 "test_fingerprint": data.test.fingerprint,
-                "repeats": data.repeats,
+                "repeats": self.repeats,
                 "skipped": [dataclasses.asdict(file) for file in data.skipped],
             },
             "model": {
@@ -130,6 +142,7 @@ class Job:
                 "macs": self.costs.macs,
                 "depth": self.costs.depth,
             },
+            "pretrained_fingerprint": self.pretrained_fingerprint,
             "environment": {
                 "device": self.devices.describe(),
                 "precision": self.devices.dtype.name,
@@ -143,19 +156,6 @@ def split_seed_for(config: Config, start: Pretrained | None) -> int:
     """By default an earlier model's, so that what it held out stays so."""
     choices = config.data.split_seed, start.split_seed if start else None
     return next((seed for seed in choices if seed is not None), config.seed)
-
-
-def _seen_by(start: Pretrained | None) -> np.ndarray:
-    if not start:
-        return NO_DIGESTS
-    if start.trained_on is None:
-        say(
-            f"{start.name} is without its run, which knows the images that it trained on. Any of "
-            "those that is held out now will flatter the score.",
-            "yellow",
-        )
-        return NO_DIGESTS
-    return start.trained_on
 
 
 def _load_for(start: Pretrained, options: DataConfig, split_seed: int, seen: np.ndarray) -> Dataset:

@@ -73,8 +73,7 @@ def _claim(run: Run, config: Config, stack: ExitStack) -> Job | None:
         stack.enter_context(claim.locked(run))
         # Again: another process may have used the folder while the data was read.
         claim.check_folder(run, config)
-        claim.check_data(run, record)
-        claim.check_model(run, record)
+        claim.check_record(run, record)
         if run.is_finished():
             claim.note_location(run, record)
             results.complete_report(run)

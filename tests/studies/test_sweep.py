@@ -71,15 +71,17 @@ def test_shards_make_one_table_and_divergence_is_recorded(sweep, tmp_path):
 
     # Nothing but the seed may differ among the runs that a row averages.
     photos = helpers.write_digit_photos(tmp_path / "photos")
-    assert "other data" in sweep(f"--config.data.source={photos}")[2]
-    assert "split_seed was 0 and is now 2" in sweep("--config.seed=2")[2]
-    later = "--config.seed=2", "--config.data.split_seed=0"
-    assert "train.epochs was 1" in sweep(*later, "--config.train.epochs=2")[2]
+    assert "out of date: classes added" in sweep(f"--config.data.source={photos}")[2]
+    assert "split_seed was 0" in sweep("--config.seed=2", "--config.data.split_seed=2")[2]
+    assert "train.epochs was 1" in sweep("--config.seed=2", "--config.train.epochs=2")[2]
+    assert "3 runs" in sweep("--config.seed=2", "--seeds=1", "--dry-run")[1]
     assert "done" in sweep("--only=wild", "--dry-run")[1]
     assert "done" not in sweep("--only=wild", "--dry-run", f"--config.data.source={photos}")[1]
     odd = Run(out / "good/seed1")
-    odd.write_json("config", odd.config() | {"precision": "bfloat16"})
-    assert "cannot be averaged" in sweep("--only=slow")[2]
+    record = odd.record()
+    odd.write_json("run", record | {"model": record["model"] | {"parameters": 1}})
+    assert "out of date: the model was" in sweep()[2]
+    assert "seed0 and seed1" in sweep("--only=slow")[2]
     assert (out / "table.csv").read_text() == table
 
 

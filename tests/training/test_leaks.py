@@ -1,17 +1,22 @@
-"""Training on from an earlier model never scores the images that it trained on in silence."""
+"""No image that the weights trained on, in this run or an earlier one, is scored in silence."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
 
+import flaxcnn
 from flaxcnn import UserError
+from flaxcnn.config import validate
 from flaxcnn.inference.evaluate import evaluate
 from flaxcnn.runs import Run
 from flaxcnn.studies.study import Row, Study
 from flaxcnn.studies.trials import plan
 from flaxcnn.training.job import Job
 from tests import helpers
+
+STUDY = Study("", [Row("row", "digits", helpers.TINY)])
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +41,11 @@ def test_a_run_a_copied_model_and_a_sweep_keep_the_split(parent, tmp_path, capsy
     photos, copy = parent.with_name("photos"), shutil.copytree(parent / "model", tmp_path / "copy")
     for start in parent, copy:
         options = further(start, photos)
-        (trial,) = plan(Study("", [Row("row", "digits", helpers.TINY)]), tmp_path, options, 1, None)
+        (trial,) = plan(STUDY, tmp_path, options, 1, None)
         for job in helpers.job(options), Job.prepare(trial.config):
             assert set(job.dataset.test.names) == split(parent)["held_out"]
-        assert ("without its run" in capsys.readouterr().err) == (start == copy)
+            assert job.trained_on.is_complete == (start == parent)
+        assert ("no full record" in capsys.readouterr().err) == (start == copy)
 
 
 def test_no_ancestors_image_is_held_out_of_a_grown_folder(parent, tmp_path):
@@ -51,13 +57,15 @@ def test_no_ancestors_image_is_held_out_of_a_grown_folder(parent, tmp_path):
     assert not split(child)["held_out"] & split(parent)["train"]
     assert evaluate(child)["loss"] == pytest.approx(summary["loss"])
 
-    grandchild = helpers.job(further(child, grown, **{"data.split_seed": 2})).dataset
-    assert not set(grandchild.test.names) & (split(parent)["train"] | split(child)["train"])
+    grandchild = helpers.job(further(child, grown, **{"data.split_seed": 2}))
+    assert not set(grandchild.dataset.test.names) & (split(parent)["train"] | split(child)["train"])
     assert grandchild.repeats == 0
 
 
 def test_with_nothing_unseen_there_is_no_score(parent, tmp_path):
     photos = shutil.copytree(parent.with_name("photos"), tmp_path / "photos")
+    more = further(parent, photos, **{"data.validation_fraction": 0.5})
+    assert helpers.job(more).dataset.held_out.endswith("less what model.pretrained trained on")
     for name in split(parent)["held_out"]:
         (photos / name).unlink()
     with pytest.raises(UserError, match="have not trained on"):
@@ -72,3 +80,45 @@ def test_a_held_out_folder_of_seen_images_is_on_record(parent, tmp_path, capsys)
     helpers.train(tmp_path / "run", further(parent, photos, **{"train.time_limit": 1e-6}))
     assert f"flatters the score: val/{name}" in capsys.readouterr().err
     assert "also trained on 1 of" in Run(tmp_path / "run").report.read_text()
+    evaluate(tmp_path / "run")
+    assert "trained on 1 of these" in capsys.readouterr().err
+
+
+def test_a_split_that_began_with_seen_images_is_kept_and_counted(parent):
+    options = {"data.source": parent.with_name("photos"), "data.split_seed": 1}
+    plain = helpers.job(options)
+    config = validate(helpers.config(options | {"model.pretrained": parent}))
+    resumed = Job.prepare(config, begun=plain.trained_on)
+    assert resumed.dataset.test.names == plain.dataset.test.names
+    assert resumed.repeats == len(split(parent)["train"] & set(plain.dataset.test.names)) > 0
+
+
+def test_a_sweep_needs_no_weights_to_plan_but_notices_other_ones(parent, tmp_path):
+    start, out = tmp_path / "start", tmp_path / "out"
+    options = further(start, parent.with_name("photos"))
+    plan(STUDY, out, options, 1, None)
+    shutil.copytree(parent, start)
+    (trial,) = plan(STUDY, out, options, 1, None)
+    flaxcnn.train(trial.config, trial.run.path)
+
+    start.rename(tmp_path / "moved")
+    assert plan(STUDY, out, options, 1, None)[0].outcome()["finished"]
+    shutil.copytree(trial.run.path, start)
+    with pytest.raises(UserError, match=r"weights in model\.pretrained differ"):
+        plan(STUDY, out, options, 2, None)
+
+
+def test_copies_across_given_folders_are_named(tmp_path, capsys):
+    helpers.write_digit_photos(tmp_path / "train")
+    (tmp_path / "val/one").mkdir(parents=True)
+    shutil.copy(tmp_path / "train/one/0.png", tmp_path / "val/one/again.png")
+    assert helpers.job({"data.source": tmp_path}).repeats == 1
+    assert "val/one/again.png" in capsys.readouterr().err
+
+
+def test_a_test_set_that_repeats_training_images_is_pointed_out(tmp_path, capsys):
+    images = np.random.default_rng(0).integers(0, 256, (12, 8, 8), np.uint8)
+    labels, source = np.arange(12) % 2, tmp_path / "data.npz"
+    np.savez(source, x_train=images[:8], y_train=labels[:8], x_test=images[6:], y_test=labels[6:])
+    assert helpers.job({"data.source": source}).repeats == 2
+    assert "repeats 2 of the training images" in capsys.readouterr().err
