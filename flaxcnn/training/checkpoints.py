@@ -149,6 +149,10 @@ class Checkpoints:
 def _quieten_orbax() -> None:
     """Orbax prints tracebacks for each failure that is then reported here in a sentence."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # The writes that it abandons fail too, each naming the unfinished checkpoint.
+    logging.getLogger("asyncio").addFilter(
+        lambda record: not (record.exc_info and ".orbax-checkpoint-tmp" in str(record.exc_info[1]))
+    )
     report = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:

@@ -1,5 +1,6 @@
 """Runs that are killed, stopped, damaged or short of disk. FLAXCNN_KILLS sets how many kills."""
 
+import asyncio
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 import types
+from contextlib import closing
 
 import jax
 import numpy as np
@@ -194,6 +196,15 @@ def test_a_write_that_fails_leaves_earlier_checkpoints_whole(stopped, finished_r
     assert checkpoint_steps(stopped) == [1, 2]
     helpers.train(stopped)
     assert_same_run(stopped, finished_run)
+
+
+def test_only_abandoned_checkpoint_writes_are_kept_out_of_the_log(two_steps, caplog):
+    """Whether the test above abandons any is a matter of timing."""
+    with closing(asyncio.new_event_loop()) as loop:
+        for path in "checkpoints/3.orbax-checkpoint-tmp/state", "the user's own":
+            loop.create_future().set_exception(ValueError(f"Error writing {path}"))
+    errors = [str(record.exc_info[1]) for record in caplog.records if record.exc_info]
+    assert errors == ["Error writing the user's own"]
 
 
 def test_divergence_names_its_step_and_keeps_a_good_checkpoint(tmp_path):
