@@ -19,11 +19,11 @@ def work_through(commands: Mapping[str, list[str]], output: Path, seconds: float
     """
     deadline = time.monotonic() + seconds
     lines = output.read_text().splitlines() if output.exists() else []
+    results = [json.loads(line) for line in lines]
 
     def remaining() -> list[str]:
-        latest = {result["name"]: result for result in map(json.loads, lines)}
-        turn = {json.loads(line)["name"]: number for number, line in enumerate(lines)}
-        left = [name for name in commands if name not in latest or "error" in latest[name]]
+        turn = {result["name"]: number for number, result in enumerate(results)}
+        left = [name for name in commands if name not in turn or "error" in results[turn[name]]]
         return sorted(left, key=lambda name: turn.get(name, -1))
 
     for earlier, name in enumerate(remaining()):
@@ -33,9 +33,9 @@ def work_through(commands: Mapping[str, list[str]], output: Path, seconds: float
             if earlier:
                 break
             result = {"error": f"not done in {seconds:g} s"}
-        lines.append(json.dumps({"name": name, **result}))
-        print(lines[-1], flush=True)
-        files.write_text(output, "\n".join(lines) + "\n")
+        results.append({"name": name, **result})
+        print(json.dumps(results[-1]), flush=True)
+        files.write_text(output, "".join(json.dumps(each) + "\n" for each in results))
     return remaining()
 
 

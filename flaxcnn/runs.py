@@ -93,11 +93,14 @@ class Run:
             return dict(archive)
 
     def trained_on(self) -> TrainedOn:
-        arrays = self.arrays("trained_on")
+        # A model folder lists no images, so that sharing it does not reveal them.
+        if not (self.exists() and (arrays := self.arrays("trained_on"))):
+            return TrainedOn(is_complete=False)
+        if "is_complete" in arrays:
+            return TrainedOn(arrays["digests"], bool(arrays["is_complete"]))
         # Some runs of format 1 list only their own images.
         had_no_parent = self.config()["model"]["pretrained"] in (None, "", "imagenet")
-        is_complete = bool(arrays.get("is_complete", had_no_parent and bool(arrays)))
-        return TrainedOn(arrays.get("digests", NO_DIGESTS), is_complete)
+        return TrainedOn(arrays["digests"], had_no_parent)
 
     def write_json(self, name: str, value: Any) -> None:
         files.write_json(self.path / f"{name}.json", value)

@@ -50,7 +50,7 @@ def evaluate(
 
 def _labelled(run: Run, spec: ModelSpec, source: str) -> tuple[Split, tuple[Skipped, ...]]:
     split, skipped = sources.load_labelled(source, spec.classes, spec.framing)
-    if seen := run.exists() and np.isin(split.digests, run.trained_on().digests).sum():
+    if seen := np.isin(split.digests, run.trained_on().digests).sum():
         say(
             f"The model trained on {seen:,} of these {len(split):,} images, which flatters the "
             "score. Without --data, only the run's held-out images are scored.",

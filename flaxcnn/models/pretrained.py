@@ -119,8 +119,7 @@ def _from_run(name: str, path: Path, options: ModelConfig) -> Pretrained:
         spec.classes,
         spec.framing.size,
         run.record()["data"]["split_seed"] if run.exists() else saved.split_seed,
-        # A model folder lists no images, so that sharing it does not reveal them.
-        run.trained_on() if run.exists() else TrainedOn(is_complete=False),
+        run.trained_on(),
         spec.options,
     )
 

@@ -111,6 +111,9 @@ def test_a_sweep_needs_no_weights_to_plan_but_notices_other_ones(parent, tmp_pat
 def test_copies_across_given_folders_are_named(tmp_path, capsys):
     helpers.write_digit_photos(tmp_path / "train")
     (tmp_path / "val/one").mkdir(parents=True)
+    (tmp_path / "train/one/1.png").rename(tmp_path / "val/one/1.png")
+    assert helpers.job({"data.source": tmp_path}).repeats == 0
+    assert "Warning" not in capsys.readouterr().err
     shutil.copy(tmp_path / "train/one/0.png", tmp_path / "val/one/again.png")
     assert helpers.job({"data.source": tmp_path}).repeats == 1
     assert "val/one/again.png" in capsys.readouterr().err
