@@ -1,8 +1,11 @@
 """What a file in configs/studies describes: rows of a table, each a config."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
+
+from flaxcnn.config_files import run_config_file
 
 Kind = Literal["train", "select", "measure"]
 
@@ -37,3 +40,16 @@ class Study:
     # "select" also names the best row, which only a validation split may decide.
     # "measure" times each model without training it.
     kind: Kind = "train"
+
+    def starting_from(self, config: str, overrides: Mapping[str, Any]) -> "Study":
+        """The same rows on another recipe. Each row's own changes go on top of `overrides`."""
+        rows = [
+            replace(row, config=config, overrides={**overrides, **row.overrides})
+            for row in self.rows
+        ]
+        return replace(self, rows=rows)
+
+
+def load_study(name: str | Path) -> Study:
+    """From a study file, or the name of a shipped one."""
+    return run_config_file(name, "get_study")

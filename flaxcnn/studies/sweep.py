@@ -11,7 +11,6 @@ import filelock
 import jax
 
 from flaxcnn import files
-from flaxcnn.config_files import run_config_file
 from flaxcnn.console import say
 from flaxcnn.errors import Diverged, UserError, brief, suggest
 from flaxcnn.reports.formatting import duration
@@ -19,7 +18,7 @@ from flaxcnn.reports.terminal import print_line, print_table
 from flaxcnn.runs import claim
 from flaxcnn.studies import table
 from flaxcnn.studies.benchmark import peak_flops
-from flaxcnn.studies.study import Kind, Study
+from flaxcnn.studies.study import Kind, Study, load_study
 from flaxcnn.studies.timing import median_rate
 from flaxcnn.studies.trials import Trial, outcomes, plan
 from flaxcnn.studies.workloads import Workloads
@@ -43,7 +42,7 @@ def sweep(
 ) -> None:
     """`train.time_limit` is for the whole sweep, and `seed` is each row's first seed."""
     workdir = files.local_path(workdir)
-    study = run_config_file(study_file, "get_study")
+    study = load_study(study_file)
     check_study(study)
     seeds = study.seeds if seeds is None else seeds
     trials = plan(study, workdir, overrides or {}, seeds, only)

@@ -1,0 +1,15 @@
+"""The rows of `ablation`, at a quarter of the width and for 4 epochs, so that a CPU can run them.
+
+flaxcnn sweep --config ablation_short
+
+Result: not measured.
+"""
+
+from dataclasses import replace
+
+from flaxcnn.studies.study import Study, load_study
+
+
+def get_study() -> Study:
+    study = load_study("ablation").starting_from("cifar100_quarter_width", {})
+    return replace(study, title="Short ablation of the hybrid", seeds=2)

@@ -1,0 +1,16 @@
+"""The rows of `regularization` on CIFAR-100, at a quarter of the width and for 5 epochs.
+
+flaxcnn sweep --config regularization_short
+
+Result: not measured.
+"""
+
+from dataclasses import replace
+
+from flaxcnn.studies.study import Study, load_study
+
+
+def get_study() -> Study:
+    changes = {"model.name": "resnet18", "train.epochs": 5}
+    study = load_study("regularization").starting_from("cifar100_quarter_width", changes)
+    return replace(study, title="Short regularisation", seeds=2)
