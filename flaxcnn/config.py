@@ -103,7 +103,7 @@ class DataConfig:
     # Or divide the training set into this many folds, and evaluate on the one numbered `fold`.
     folds: int | None = option(None, least=2)
     fold: int = option(1, least=1)
-    # None follows `seed`, or the run that `model.pretrained` names.
+    # None follows `seed`, or the run that `model.pretrained` or `train.teacher` names.
     split_seed: int | None = option(None, least=0, below=2**32)
     # Keep only these classes.
     classes: tuple[str, ...] | None = None
@@ -170,6 +170,12 @@ class TrainConfig:
     # Split each batch into this many passes, to save memory. BatchNorm sees one pass at a time.
     accumulate: int = option(1, least=1)
     label_smoothing: float = option(0.0, least=0, below=1)
+    # A run or a model folder to distil from: the model also learns to give its probabilities.
+    teacher: str | None = None
+    # The teacher's share of the loss. The labels have the rest.
+    teacher_weight: float = option(0.7, above=0, most=1)
+    # Both models' logits are divided by this, so that unlikely classes count for more.
+    teacher_temperature: float = option(2.0, least=0.1, most=100)
     # How the loss treats unequal classes, and how strongly (1 is the textbook correction).
     imbalance: Literal["none", "logit_adjustment", "class_weights"] = "none"
     imbalance_strength: float = option(1.0, least=0, most=2)

@@ -90,6 +90,12 @@ def _unused_in_training(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.resize_schedule", "every size in it is the full one"
     if config.optimizer.schedule != "step":
         yield "optimizer.milestones", "optimizer.schedule is not 'step'"
+    if not config.train.teacher:
+        for key in ("train.teacher_weight", "train.teacher_temperature"):
+            yield key, "train.teacher is not set"
+    elif config.train.teacher_weight == 1:
+        for key in ("train.label_smoothing", "train.imbalance"):
+            yield key, "train.teacher_weight leaves the labels no share"
     if config.train.imbalance == "none":
         yield "train.imbalance_strength", "train.imbalance is 'none'"
     elif config.train.imbalance_strength == 0:

@@ -49,10 +49,10 @@ class Forward:
         self.batch_size = batch_size or devices.inference_batch(spec.framing.size)
         # Features and maps are seldom read, so they stay where they were computed.
         shardings = Outputs(devices.replicated, *[devices.by_example()] * 3)
-        self.program = devices.jit(self._apply, out_shardings=shardings)
+        self.program = devices.jit(self.outputs, out_shardings=shardings)
         self._pack = devices.jit(self.model.pack)
 
-    def _apply(self, variables: Variables, images: jax.Array) -> Outputs:
+    def outputs(self, variables: Variables, images: jax.Array) -> Outputs:
         images = center_crop(images, self.model.spec.framing.size)
         if self._stored_program:
             logits = portable.run(self._stored_program, variables, images)

@@ -10,7 +10,6 @@ from flax import traverse_util
 
 from flaxcnn import files
 from flaxcnn.config import ModelConfig
-from flaxcnn.data.listing import digest, name_for
 from flaxcnn.errors import UserError
 from flaxcnn.models import storage
 from flaxcnn.models.classifier import Variables
@@ -48,8 +47,7 @@ class Pretrained:
 
     @property
     def fingerprint(self) -> str:
-        tensors = traverse_util.flatten_dict(self.variables)
-        return name_for([digest(np.ascontiguousarray(tensors[path])) for path in sorted(tensors)])
+        return storage.fingerprint_weights(self.variables)
 
     def fitted_to(self, shapes: Variables, classes: tuple[str, ...]) -> Variables:
         """The part of a model with these `shapes` that the weights supply.

@@ -14,6 +14,7 @@ from flaxcnn import files
 from flaxcnn.config import ModelConfig, validate
 from flaxcnn.console import say
 from flaxcnn.data.dataset import Framing
+from flaxcnn.data.listing import digest, name_for
 from flaxcnn.errors import UserError
 from flaxcnn.models import portable, registry
 from flaxcnn.models.classifier import Variables, pixel_statistics
@@ -131,6 +132,11 @@ def embedding_program(folder: Path, model: SavedModel) -> bytes:
             "num_classes units, or let it return a feature map."
         )
     return program
+
+
+def fingerprint_weights(variables: Variables) -> str:
+    tensors = traverse_util.flatten_dict(variables)
+    return name_for([digest(np.ascontiguousarray(tensors[path])) for path in sorted(tensors)])
 
 
 def load_options(folder: Path) -> ModelConfig:

@@ -30,12 +30,12 @@ MOST_LEFT_OUT = 10
 def print_scores(scores: Mapping[str, Any]) -> None:
     """Print a run's summary or the result of `evaluate`."""
     task = task_of(scores)
-    headline = _headline(scores, dict([*task.measures.items(), task.side_measure]))
+    headline = _headline(scores, dict([*task.telling_measures.items(), task.side_measure]))
     print_line(f"{headline}  ({counted(scores['examples'], 'example')})", style="bold")
     if choice := epoch_choice(scores):
         print_line(choice, style="yellow")
     if flipped := scores.get("flip_tta"):
-        print_line(f"With flip TTA: {_headline(flipped, task.measures)}")
+        print_line(f"With flip TTA: {_headline(flipped, task.telling_measures)}")
 
     rows = [(name, row) for name, row in scores["per_class"].items() if row["support"]]
     title = "Class"
@@ -113,6 +113,8 @@ def show_start(record: dict[str, Any], config: dict[str, Any], folder: str) -> N
         rate, schedule = optimizer["learning_rate"], optimizer["schedule"]
         parts.insert(0, f"{optimizer['name']} at rate {rate:g}, {schedule} schedule")
     say(f"Recipe  {train['epochs']} epochs at batch {train['batch_size']}, {', '.join(parts)}")
+    if teacher := train.get("teacher"):
+        say(f"Teacher {printable(teacher)}, with {train['teacher_weight']:.0%} of the loss")
     say(f"Run     {folder}")
     data = record["data"]
     for problem in problems(data):

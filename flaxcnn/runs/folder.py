@@ -21,6 +21,10 @@ class TrainedOn(NamedTuple):
     digests: np.ndarray = NO_DIGESTS
     is_complete: bool = True
 
+    def union(self, other: "TrainedOn") -> "TrainedOn":
+        digests = np.union1d(self.digests, other.digests)
+        return TrainedOn(digests, self.is_complete and other.is_complete)
+
 
 @dataclass(frozen=True)
 class Run:

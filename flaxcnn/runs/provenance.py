@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,6 +24,19 @@ from flaxcnn.runtime.devices import Devices
 from flaxcnn.tasks import Task
 
 PACKAGES = ("flaxcnn", "jax", "jaxlib", "flax", "optax", "grain", "orbax-checkpoint", "numpy")
+
+
+class Earlier(Protocol):
+    """Weights that a run learns from: those that it starts with, or its teacher's."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def folder(self) -> Path | None: ...
+
+    @property
+    def split_seed(self) -> int | None: ...
 
 
 @dataclass(frozen=True)
@@ -124,30 +137,72 @@ def following_weights(config: Config, begun: Run | None = None) -> Config:
     )
 
 
-def seen_by(pretrained: Pretrained | None) -> TrainedOn:
-    if pretrained and pretrained.folder:
-        return Run.around(pretrained.folder).trained_on()
+def seen_by(weights: Earlier | None) -> TrainedOn:
+    if weights and weights.folder:
+        return Run.around(weights.folder).trained_on()
     return TrainedOn()
 
 
-def split_seed_for(config: Config, pretrained: Pretrained | None) -> int:
-    """The split's seed. A pretrained run passes its own on, so held-out images stay held out."""
-    earlier = pretrained.split_seed if pretrained else None
-    if pretrained and pretrained.folder and (run := Run.around(pretrained.folder)).exists():
-        earlier = run.record()["data"]["split_seed"]
-    choices = config.data.split_seed, earlier
+def split_seed_for(config: Config, *earlier: Earlier | None) -> int:
+    """The split's seed. An earlier run passes its own on, so held-out images stay held out."""
+    choices = config.data.split_seed, *map(_split_seed_of, filter(None, earlier))
     return next((seed for seed in choices if seed is not None), config.seed)
+
+
+def _split_seed_of(weights: Earlier) -> int | None:
+    if weights.folder and (run := Run.around(weights.folder)).exists():
+        return run.record()["data"]["split_seed"]
+    return weights.split_seed
+
+
+def refuse_leaking_teacher(
+    teacher: Earlier, config: Config, data: Dataset, split_seed: int
+) -> None:
+    """A teacher passes on what it learned, so it must not have trained on the scored images."""
+    seen = seen_by(teacher)
+    advice = (
+        "Give both runs the same images and the same data.split_seed, data.validation_fraction "
+        "and data.folds, training the teacher again if need be."
+    )
+    # Copies within the data itself are not the teacher's doing. `count_repeats` tells of them.
+    leaks = np.isin(data.test.digests, np.setdiff1d(seen.digests, data.train.digests))
+    if leaks.any() and not _held_out_cleanly(teacher, data):
+        raise UserError(
+            f"The teacher {teacher.name} trained on {leaks.sum():,} of the {len(data.test):,} "
+            f"held-out images, so the score would be too high. {advice}"
+        )
+    if seen.is_complete:
+        return
+    is_other_split = config.data.folds or _split_seed_of(teacher) not in (None, split_seed)
+    if is_other_split and not data.is_test_set:
+        raise UserError(
+            f"The teacher {teacher.name} has no full record of the images that it trained on, and "
+            f"this run splits them in another way, so the score could be too high. {advice}"
+        )
+    _warn_of_no_record(teacher)
+
+
+def _held_out_cleanly(weights: Earlier, data: Dataset) -> bool:
+    """Whether the weights' run scored the same images, with no repeats but a published set's."""
+    if not (weights.folder and (run := Run.around(weights.folder)).exists()):
+        return False
+    theirs = run.record()["data"]
+    return theirs["test_fingerprint"] == data.test.fingerprint and theirs.get("repeats") == 0
+
+
+def _warn_of_no_record(weights: Earlier) -> None:
+    say(
+        f"There is no full record of the images that {weights.name} trained on. If any of them is "
+        "held out now, the score will be too high.",
+        "yellow",
+    )
 
 
 def count_repeats(source: str, data: Dataset, pretrained: Pretrained | None) -> int:
     """Count the held-out images that are also trained on, and warn of them."""
     seen = seen_by(pretrained)
     if pretrained and not seen.is_complete:
-        say(
-            f"There is no full record of the images that {pretrained.name} trained on. If any of "
-            "them is held out now, the score will be too high.",
-            "yellow",
-        )
+        _warn_of_no_record(pretrained)
     is_own = np.isin(data.test.digests, data.train.digests)
     is_earlier = np.isin(data.test.digests, seen.digests)
     # A published set's few duplicates are part of the benchmark; a user's files can be fixed.

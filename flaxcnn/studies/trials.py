@@ -21,6 +21,7 @@ from flaxcnn.studies.study import Row, Study
 from flaxcnn.tasks import TASKS, task_named
 from flaxcnn.training.selection import chooses_an_epoch
 from flaxcnn.training.setup import Setup
+from flaxcnn.training.teacher import Teacher
 
 # A "config", a run's "record", and its figures. A divergence has "diverged_at", and may lack both.
 Outcome = dict[str, Any]
@@ -109,11 +110,12 @@ def _plan_row(
     effects.refuse_unused(config)
     try:
         pretrained = find_pretrained(options, resuming=bool(begun))
+        teacher = Teacher.named_in(config)
         is_at_hand = sources.exists(config.data.source)
     except UserError:  # Another row may yet make the weights. If not, training will say so.
-        pretrained, is_at_hand = None, False
+        pretrained, teacher, is_at_hand = None, None, False
     # One split for all seeds, so that their spread is that of training alone.
-    split_seed = split_seed_for(config, pretrained)
+    split_seed = split_seed_for(config, teacher, pretrained)
     if begun and config.data.split_seed is None:
         split_seed = begun.record()["data"]["split_seed"]
     data = dataclasses.replace(config.data, split_seed=split_seed)
@@ -125,7 +127,7 @@ def _plan_row(
     for seed, run in runs.items():
         claim.check_folder(run, dataclasses.replace(config, seed=seed))
     sets_aside = config.task, chooses_an_epoch(config.train), config.train.calibrate
-    key = data, sets_aside, network_of(options), pretrained and row.name
+    key = data, sets_aside, network_of(options), (pretrained or teacher) and row.name
     if earlier and is_at_hand and key not in records:
         records[key] = Setup.prepare(config, begun).record(row.name)
     record = records.get(key)

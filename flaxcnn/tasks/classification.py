@@ -43,6 +43,12 @@ class Classification(Task):
 
         return -(targets * jax.nn.log_softmax(logits)).sum(axis=-1)
 
+    @staticmethod
+    def soft_targets(logits: Array) -> Array:
+        import jax
+
+        return jax.nn.softmax(logits)
+
     def counts(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.classes))
 

@@ -45,6 +45,12 @@ class Multilabel(Task):
 
         return optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
 
+    @staticmethod
+    def soft_targets(logits: Array) -> Array:
+        import jax
+
+        return jax.nn.sigmoid(logits)
+
     def counts(self, labels: np.ndarray) -> np.ndarray:
         return np.count_nonzero(labels, axis=0)
 

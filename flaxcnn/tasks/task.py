@@ -62,6 +62,11 @@ class Task(ABC):
     def loss(logits: Array, targets: Array) -> Array:
         """One value per image."""
 
+    @staticmethod
+    @abstractmethod
+    def soft_targets(logits: Array) -> Array:
+        """The targets for which these logits have the least `loss`."""
+
     @abstractmethod
     def counts(self, labels: np.ndarray) -> np.ndarray:
         """The number of images of each class."""

@@ -17,7 +17,8 @@ def can_cache_features(config: Config, model: Classifier) -> bool:
     framing = model.spec.framing
     is_random = augment.is_random(config.augment) or framing.stored_size != framing.size
     varies = is_random or config.train.resize_schedule
-    return config.model.frozen and not varies and not model.flattens
+    needs_images = varies or config.train.teacher
+    return config.model.frozen and not needs_images and not model.flattens
 
 
 def with_features(dataset: Dataset, compute: Callable[..., np.ndarray]) -> Dataset:

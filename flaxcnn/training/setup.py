@@ -29,7 +29,7 @@ from flaxcnn.models.pretrained import Pretrained
 from flaxcnn.models.spec import LARGEST_SMALL_IMAGE, ModelSpec
 from flaxcnn.ops.lowering import CPU
 from flaxcnn.runs import provenance
-from flaxcnn.runs.folder import RUN_FORMAT, Run
+from flaxcnn.runs.folder import RUN_FORMAT, Run, TrainedOn
 from flaxcnn.runtime.devices import Devices
 from flaxcnn.tasks import Task, task_named
 from flaxcnn.training import loss
@@ -46,6 +46,7 @@ from flaxcnn.training.optimizer import Optimizer, from_config
 from flaxcnn.training.selection import Selection, chooses_an_epoch
 from flaxcnn.training.state import Hyperparameters, TrainState
 from flaxcnn.training.step import Step
+from flaxcnn.training.teacher import Teacher
 
 # Pixel statistics come from about this many values, spread over the training set.
 VALUES_FOR_STATISTICS = 2**23
@@ -69,6 +70,7 @@ class Setup:
     pretrained: Variables
     provenance: provenance.Provenance
     custom: Custom
+    teacher: Teacher | None
 
     @classmethod
     def prepare(
@@ -91,10 +93,17 @@ class Setup:
             config.precision, config.runtime, train.batch_size, train.accumulate
         )
         pretrained = provenance.find_pretrained(options, resuming=not is_new)
-        split_seed = provenance.split_seed_for(config, pretrained)
+        teacher = Teacher.named_in(config)
+        split_seed = provenance.split_seed_for(config, teacher, pretrained)
         seen = begun.trained_on() if begun else provenance.seen_by(pretrained)
         kept = begun.kept() if begun else None
         dataset = _load(config, custom, pretrained, split_seed, seen.digests, kept)
+        task = task_class(dataset.classes)
+        seen = seen.union(provenance.seen_by(teacher))
+        dataset = _with_validation(dataset, config, split_seed, seen.digests)
+        if teacher:
+            teacher.require_suited(task, dataset)
+            provenance.refuse_leaking_teacher(teacher, config, dataset, split_seed)
         if pretrained:
             inputs = pretrained.mean, pretrained.std, pretrained.small_stem
         else:
@@ -113,12 +122,13 @@ class Setup:
         origin = provenance.Provenance(
             source,
             split_seed,
-            seen._replace(digests=np.union1d(seen.digests, dataset.train.digests)),
+            seen.union(TrainedOn(dataset.train.digests)),
             provenance.count_repeats(source, dataset, pretrained),
             pretrained.fingerprint if pretrained else None,
         )
-        task = task_class(dataset.classes)
-        setup = cls(config, devices, dataset, task, spec, measured, weights, origin, custom)
+        setup = cls(
+            config, devices, dataset, task, spec, measured, weights, origin, custom, teacher
+        )
         if is_new:
             effects.refuse_empty_warmup(config, setup.total_steps)
         return setup
@@ -188,9 +198,12 @@ class Setup:
         # In any loop on a CPU, even one that JAX unrolls, the gradient of a stock convolution is
         # some 40 times slower.
         is_tuned = config.model.name in registry.BUILT_IN and self.devices.lowering >= CPU
+        step_loss = loss.balanced(self.custom.loss or self.task.loss, train.label_smoothing)
+        if self.teacher:
+            step_loss = self.teacher.teaching(step_loss, self.task, self.devices)
         return Step(
             self.model.apply,
-            loss.balanced(self.custom.loss or self.task.loss, train.label_smoothing),
+            step_loss,
             self.optimizer,
             metrics=self.task.step_metrics,
             trainable=functools.partial(_trainable, self.spec.options),
@@ -199,13 +212,18 @@ class Setup:
             may_loop=is_tuned or not self.devices.is_cpu,
         )
 
+    @property
+    def balance(self) -> loss.Balance:
+        return loss.Balance.of(self.task, self.dataset.train.labels, self.config.train)
+
     def hyperparameters(self) -> Hyperparameters:
+        teacher, balance = self.teacher, self.balance
         return Hyperparameters(
             seed=np.uint32(self.config.seed),
             learning_rate=np.float32(self.config.optimizer.learning_rate),
             weight_decay=np.float32(self.config.optimizer.weight_decay),
             dropout=np.float32(self.spec.options.dropout or 0),
-            loss=loss.Balance.of(self.task, self.dataset.train.labels, self.config.train),
+            loss=teacher.lesson(self.config.train, balance) if teacher else balance,
         )
 
     def state_shapes(self) -> TrainState:
@@ -234,7 +252,7 @@ class Setup:
         bias = self.task.initial_bias(self.dataset.train.labels)
         if bias is None or not self.model.has_head or "head" in self.pretrained.get("params", {}):
             return {}
-        bias = np.float32(bias) - self.hyperparameters().loss.logit_offsets
+        bias = np.float32(bias) - self.balance.logit_offsets
         return {"params": {"head": {"output": {"bias": bias}}}}
 
     @functools.cached_property
@@ -269,6 +287,7 @@ class Setup:
             "module": None if is_built_in else fingerprint(self.spec),
             "custom": self.custom_fingerprints,
             "pretrained_fingerprint": self.provenance.pretrained_fingerprint,
+            "teacher": self.teacher and self.teacher.fingerprint,
             "environment": provenance.describe_environment(self.devices),
         }
 
@@ -298,10 +317,16 @@ def _load(
         options = dataclasses.replace(options, image_size=size)
         form |= {"channels": len(pretrained.mean), "interpolation": pretrained.interpolation}
         form |= {"enlarge": True, "seen": seen}
-    dataset = load_dataset(options, split_seed, **form)
+    return load_dataset(options, split_seed, **form)
+
+
+def _with_validation(
+    dataset: Dataset, config: Config, split_seed: int, seen: np.ndarray
+) -> Dataset:
+    """With validation images apart from the held-out ones, if the run needs them."""
     # Images that the weights have trained on are a last resort. They cannot flatter the score.
     avoided = NO_DIGESTS if np.isin(dataset.train.digests, seen).all() else seen
-    if task.needs_fit or (chooses_an_epoch(config.train) and dataset.is_test_set):
+    if task_named(config.task).needs_fit or (chooses_an_epoch(config.train) and dataset.is_test_set):
         return with_validation(dataset, VALIDATION_FRACTION, split_seed, avoided)
     if config.train.calibrate == "set_aside" and dataset.is_test_set:
         with suppress(UserError):  # There are none to spare.

@@ -12,7 +12,7 @@ def test_scores_keep_names_whole(make_run, capsys):
     print_scores(scores | {"skipped_files": 2, "flip_tta": flipped})
     lines = capsys.readouterr().out.splitlines()
     assert f"top-1 {scores['top1']:.2%}" in lines[0] and "(40 examples)" in lines[0]
-    assert lines[1] == "With flip TTA: top-1 50.00%  top-5 100.00%  macro-F1 0.250"
+    assert lines[1] == "With flip TTA: top-1 50.00%  macro-F1 0.250"
     (row,) = (line for line in lines if long in line)
     assert row.split()[-2:] == [f"{scores['per_class'][long]['f1']:.3f}", "20"]
     assert any(line.startswith(r"esc\x1b[2J\udcff") for line in lines)
