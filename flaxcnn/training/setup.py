@@ -326,7 +326,9 @@ def _with_validation(
     """With validation images apart from the held-out ones, if the run needs them."""
     # Images that the weights have trained on are a last resort. They cannot flatter the score.
     avoided = NO_DIGESTS if np.isin(dataset.train.digests, seen).all() else seen
-    if task_named(config.task).needs_fit or (chooses_an_epoch(config.train) and dataset.is_test_set):
+    if task_named(config.task).needs_fit or (
+        chooses_an_epoch(config.train) and dataset.is_test_set
+    ):
         return with_validation(dataset, VALIDATION_FRACTION, split_seed, avoided)
     if config.train.calibrate == "set_aside" and dataset.is_test_set:
         with suppress(UserError):  # There are none to spare.

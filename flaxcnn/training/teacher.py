@@ -54,7 +54,7 @@ class Teacher:
 
     @property
     def fingerprint(self) -> str:
-        calibration = np.float32([self.saved.task.temperature])
+        calibration = np.array([self.saved.task.temperature])
         return storage.fingerprint_weights(self.saved.variables | {"temperature": calibration})
 
     def require_suited(self, task: Task, dataset: Dataset) -> None:
@@ -104,7 +104,7 @@ class Teacher:
 def in_frame(images: jax.Array, framing: Framing) -> jax.Array:
     """As bytes of the size and the channels that a model takes."""
     if images.shape[-1] > framing.channels:
-        images = (images @ np.float32(LUMA))[..., None]
+        images = (images @ jnp.array(LUMA))[..., None]
     shape = (len(images), *framing.size)
     images = jax.image.resize(images, (*shape, images.shape[-1]), framing.interpolation)
     pixels = jnp.clip(images, 0, 255).round().astype(jnp.uint8)

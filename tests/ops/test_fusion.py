@@ -1,11 +1,13 @@
 """Stock Linen models on the CPU kernels, against the same models on XLA."""
 
+import re
 import subprocess
 import sys
 from functools import partial
 
 import flax.linen as nn
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -143,6 +145,52 @@ def test_packed_weights_give_the_same_bits():
     np.testing.assert_array_equal(infer(variables, packed), expected)
     assert len(packed) == 1
     np.testing.assert_array_equal(infer(jax.tree.map(jnp.zeros_like, variables), packed), expected)
+
+
+class Branching(nn.Module):
+    """Each convolution's output has several readers, gates, or both."""
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Conv(8, (1, 1))(x)
+        y = nn.Conv(8, (3, 3))(nn.relu(2 * x)) + nn.Conv(8, (1, 1))(x)
+        gates = nn.sigmoid(y.mean((1, 2), keepdims=True))
+        z = nn.relu(nn.Conv(8, (1, 1))(y + y)) * gates + nn.Conv(8, (1, 1))(x)
+        return z, nn.max_pool(nn.Conv(8, (1, 1))(z), (2, 2))
+
+
+@pytest.mark.parametrize("module", [Residual(), Unusual(), Branching()])
+def test_inference_is_the_plain_one_and_runs_each_convolution_once(module):
+    plain, _, (params, images) = both_ways(module)
+
+    def fused(packed, params):
+        return run_fused(partial(plain, params, images), False, params, packed)
+
+    def convolutions(packed):
+        jaxpr = jax.make_jaxpr(partial(fused, packed))(params).jaxpr
+        return len(re.findall("flaxcnn_(direct|winograd|depthwise)", str(calls_in(jaxpr))))
+
+    actual, expected = jax.jit(partial(fused, {}))(params), jax.jit(plain)(params, images)
+    for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=3e-5 * max(1, np.abs(theirs).max()))
+    assert convolutions({}) == convolutions(None) > 0
+
+
+def calls_in(jaxpr):
+    """The name of each kernel that it calls, as often as it does."""
+    own = [equation.params.get("target_name") for equation in jaxpr.eqns]
+    return own + [name for inner in jax.extend.core.subjaxprs(jaxpr) for name in calls_in(inner)]
+
+
+def test_inference_joins_a_residual_block_within_its_convolution():
+    conv, images = nn.Conv(8, (1, 1)), normal(2, 4, 4, 8)
+    variables = conv.init(jax.random.key(0), images)
+
+    def block():
+        return nn.relu(conv.apply(variables, images) + images)
+
+    jaxpr = jax.make_jaxpr(lambda: run_fused(block, False, variables, {}))().jaxpr
+    assert len([name for name in calls_in(jaxpr) if name]) == 1
 
 
 def test_threads_never_change_a_result():

@@ -17,6 +17,7 @@ from flaxcnn.ops.activations import FUNCTIONS, activate
 from flaxcnn.ops.cpu import rules
 from flaxcnn.ops.cpu.codegen import compiler, ffi
 from flaxcnn.ops.cpu.codegen.target import AVX2, AVX512, GENERIC, NEON, host_target
+from flaxcnn.ops.cpu.convolution import choose_algorithm
 from flaxcnn.ops.cpu.fusion import run_fused
 from flaxcnn.ops.cpu.winograd import Winograd
 from tests.ops.checks import BOUNDS, assert_close, in_float64, normal, value_and_gradients
@@ -238,6 +239,38 @@ def test_gated_residual_join_of_any_shape(target, shape, dtype):
     # Whole numbers apart from the kinks, where rounding could flip a gradient.
     shortcut = np.float32([-30, 1, 30])[np.random.default_rng(0).integers(3, size=shape)]
     check_layer(target, block, shape, shortcut, dtype=dtype, bound=loose(dtype))
+
+
+@each_target
+@few(4)
+@given(SHAPES, st.sampled_from((1, 3)), st.sampled_from([*FUNCTIONS]), DTYPES)
+def test_inference_finishes_a_block_of_any_shape_as_it_writes(
+    target, monkeypatch, shape, size, activation, dtype
+):
+    def block(images, gain, offset, *weights):
+        def normalized(x, activation):
+            return activate(widened(x) * gain + offset, activation).astype(images.dtype)
+
+        x = normalized(convolve(images, weights[0]), activation)
+        x = normalized(convolve(x, weights[1]), "relu") + convolve(x, weights[2])
+        return jax.nn.relu6(x)
+
+    def fused(*inputs):
+        return run_fused(partial(block, *inputs), False, inputs[3:], {}, TARGETS[target])
+
+    def choose(target, dtype, axes, shape, weights, training):
+        is_dense_3x3 = weights.shape[0] == 3 and weights.shape[2] > 1
+        usual = choose_algorithm(target, dtype, axes, shape, weights, training)
+        return Winograd(target, dtype, 2) if is_dense_3x3 else usual
+
+    channels = shape[-1]
+    inputs = [normal(channels, seed=2) / 4 + 1, normal(channels, seed=3), normal(3, 3, 1, channels)]
+    inputs += [normal(side, side, channels, channels, seed=side) / 16 for side in (size, 4 - size)]
+    images = normal(*shape)
+    with monkeypatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
+        patch.setattr(rules, "choose_algorithm", choose)
+        actual = jax.jit(fused)(images.astype(dtype), *inputs)
+    assert_close([actual], in_float64(block, images, *inputs)[:1], loose(dtype))
 
 
 @pytest.mark.parametrize("activation", FUNCTIONS)

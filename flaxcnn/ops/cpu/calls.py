@@ -26,7 +26,7 @@ class Operation(Protocol):
         """The gradients of the maps, which may be None unless `wanted`, and of the weights."""
 
 
-def run(operation: Operation, *maps: Pending, weights: jax.Array | None = None) -> Pending:
+def run(operation: Operation, *maps: Pending, weights: Any = None) -> Pending:
     inputs = tuple(
         dataclasses.replace(x, raw=x.unread.pop() if x.unread else x.raw, sums=None, unread=None)
         for x in maps

@@ -1,5 +1,6 @@
 """Convolution, and the rule that picks its algorithm from the shapes."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from flaxcnn.ops.cpu.codegen.target import Target
+from flaxcnn.ops.cpu.codegen.view import Shape
 from flaxcnn.ops.cpu.depthwise import Depthwise
 from flaxcnn.ops.cpu.direct import Direct
 from flaxcnn.ops.cpu.geometry import Axes
 from flaxcnn.ops.cpu.maps import Cotangent, Pending
 from flaxcnn.ops.cpu.schedule import MOVE_COST
+from flaxcnn.ops.cpu.sinks import Output
 from flaxcnn.ops.cpu.winograd import Winograd
 
 Algorithm = Direct | Winograd | Depthwise
@@ -23,27 +26,23 @@ class Convolution:
     algorithm: Algorithm
     features: int
     takes_sums: bool
-    # Whether the weights come from `algorithm.pack`. They then have no gradient.
-    is_packed: bool = False
 
     def forward(self, maps: tuple[Pending], weights: jax.Array, _: bool) -> tuple[Any, None]:
-        packed = weights if self.is_packed else self.algorithm.pack(weights)
-        return self.algorithm.forward(maps[0], packed, self.features, self.takes_sums), None
+        output = functools.partial(Output, dtype=self.algorithm.dtype, takes_sums=self.takes_sums)
+        packed = self.algorithm.pack(weights)
+        return self.algorithm.forward(maps[0], packed, self.features, output), None
 
     def backward(
         self, maps: tuple[Pending], weights: jax.Array, _: None, cotangent: Cotangent, wanted: bool
     ) -> tuple[tuple[Pending | None], jax.Array]:
-        if self.is_packed:
-            raise ValueError("Weights that are packed for inference cannot be differentiated.")
         of_input, of_weights = self.algorithm.backward(maps[0], weights, cotangent, wanted)
         return (of_input,), of_weights
 
 
 def choose_algorithm(
-    target: Target, dtype: Any, axes: Axes, inputs: int, weights: jax.Array, training: bool
+    target: Target, dtype: Any, axes: Axes, shape: Shape, weights: jax.Array, training: bool
 ) -> Algorithm:
-    """The batch's size plays no part, so that it cannot change an image's result."""
-    features = weights.shape[-1]
+    images, inputs, features = shape[0], shape[-1], weights.shape[-1]
     if weights.shape[2] != inputs:
         return Depthwise(target, dtype, axes)
     direct = Direct(target, dtype, axes)
@@ -51,9 +50,15 @@ def choose_algorithm(
         return direct
     pixels = axes[0].length * axes[1].length
     costs: dict[Algorithm, float] = {direct: pixels * 9 * inputs * (features + MOVE_COST / 2)}
-    # In bfloat16, the larger tile rounds too much for evaluation.
-    for tile in (2, 4) if training or not target.pairs or dtype != jnp.bfloat16 else (2,):
+    # Evaluation in bfloat16 rounds too much for the larger tile, and too much to let the batch's
+    # size choose the algorithm.
+    is_coarse = dtype == jnp.bfloat16
+    for tile in (2,) if is_coarse and target.pairs and not training else (2, 4):
         points = math.prod(math.ceil(axis.length / tile) * (tile + 2) for axis in axes)
         moved = max(inputs, target.lanes) + features
-        costs[Winograd(target, dtype, tile)] = points * (inputs * features + MOVE_COST * moved)
+        cost: float = points * (inputs * features + MOVE_COST * moved)
+        if not (training or is_coarse):
+            # A few small images do not repay taking the weights to the points.
+            cost += (tile + 2) ** 2 * inputs * features * MOVE_COST / images
+        costs[Winograd(target, dtype, tile)] = cost
     return min(costs, key=costs.__getitem__)

@@ -11,7 +11,7 @@ from flaxcnn.ops.cpu.codegen.vector import splat
 from flaxcnn.ops.cpu.codegen.view import View
 from flaxcnn.ops.cpu.geometry import Axes, output_shape
 from flaxcnn.ops.cpu.maps import Cotangent, Pending, Result
-from flaxcnn.ops.cpu.sinks import InputGradient, Output, Sink
+from flaxcnn.ops.cpu.sinks import InputGradient, MakeOutput, Sink
 from flaxcnn.ops.cpu.sources import Activated, OutputGradient
 from flaxcnn.ops.cpu.stencil import Block, Stencil
 
@@ -25,11 +25,11 @@ class Depthwise:
     def pack(self, weights: jax.Array) -> jax.Array:
         return weights[:, :, 0]
 
-    def forward(self, x: Pending, packed: jax.Array, features: int, takes_sums: bool) -> Result:
+    def forward(self, x: Pending, packed: jax.Array, features: int, output: MakeOutput) -> Result:
         stencil = Stencil.forward(self.axes)
         bands = stencil.bands(self.target, x.shape)
         with kernel("depthwise", self.target, bands.tasks) as k:
-            sink = Output(k, output_shape(self.axes, x.shape[0], features), self.dtype, takes_sums)
+            sink = output(k, output_shape(self.axes, x.shape[0], features))
             weights = k.input(packed)
             for block in stencil.slide(k, bands, [Activated(k, x)], sink):
                 _convolve(block, weights, sink)

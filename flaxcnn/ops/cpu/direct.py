@@ -28,7 +28,7 @@ from flaxcnn.ops.cpu.geometry import Axes, Phase, output_shape
 from flaxcnn.ops.cpu.maps import Cotangent, Pending, Result
 from flaxcnn.ops.cpu.product import Product
 from flaxcnn.ops.cpu.schedule import MOVE_COST, Chunks, Prefetcher, Stretch, divide_product, share
-from flaxcnn.ops.cpu.sinks import InputGradient, Output, Sink
+from flaxcnn.ops.cpu.sinks import InputGradient, MakeOutput, Sink
 from flaxcnn.ops.cpu.sources import Activated, OutputGradient, Source
 
 # A chunk's patches and results should have about this many values, but not fewer or more rows.
@@ -47,14 +47,14 @@ class Direct:
         features = weights.shape[-1]
         return Product.of(self.target, self.dtype, features).pack(weights.reshape(-1, features))
 
-    def forward(self, x: Pending, packed: jax.Array, features: int, takes_sums: bool) -> Result:
+    def forward(self, x: Pending, packed: jax.Array, features: int, output: MakeOutput) -> Result:
         shape = output_shape(self.axes, x.shape[0], features)
         product = Product.of(self.target, self.dtype, features)
         depth = self.axes[0].size * self.axes[1].size * x.shape[-1]
         plan = _Plan.of(self.target, math.prod(shape[:3]), depth, product, passes=1)
         with kernel("direct", self.target, plan.tasks) as k:
             patches = _Patches(Activated(k, x), self.axes[0].forward, self.axes[1].forward)
-            sink = Output(k, shape, self.dtype, takes_sums)
+            sink = output(k, shape)
             convolution = _Convolution(k, plan, patches, packed, sink)
             for chunk in plan.chunks_of(k.task):
                 convolution.run(

@@ -4,6 +4,7 @@ The function is traced, and its operations are replayed one by one. Those that `
 a kernel, or stay pending for the next one. All others go to XLA unchanged.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def run_fused(
     """`function()`, up to rounding.
 
     `packed` holds the convolutions' `weights` in the form that their kernels read, which inference
-    need not make again for each batch. What it lacks is added to it.
+    need not make again for each batch. What it lacks is added to it. There is then no gradient.
     """
     paths = {id(leaf): path for path, leaf in jax.tree.leaves_with_path(weights)}
 
@@ -48,14 +49,20 @@ def run_fused(
 
 def _replay(rules: Rules, traced: Any, arguments: Sequence[Any]) -> list[Any]:
     jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
+    atoms = [atom for equation in jaxpr.eqns for atom in equation.invars] + list(jaxpr.outvars)
+    readers, values = Counter(map(id, atoms)), dict[Any, Any]()
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, jax.extend.core.Literal) else values[atom]
 
+    def write(variables: Sequence[Any], results: Sequence[Any]) -> None:
+        for variable, value in zip(variables, results, strict=True):
+            is_shared = isinstance(value, LazyMap) and readers[id(variable)] > 1
+            values[variable] = value.shared() if is_shared else value
+
+    write([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments])
     for equation in jaxpr.eqns:
-        results = _apply(rules, equation, [read(atom) for atom in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
+        write(equation.outvars, _apply(rules, equation, [read(atom) for atom in equation.invars]))
     return [read(atom) for atom in jaxpr.outvars]
 
 

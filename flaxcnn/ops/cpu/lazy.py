@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flaxcnn.ops.activations import Activation
 from flaxcnn.ops.cpu import calls
 from flaxcnn.ops.cpu.codegen.target import Target
+from flaxcnn.ops.cpu.deferred import written
 from flaxcnn.ops.cpu.join import Join
 from flaxcnn.ops.cpu.maps import Pending
 
@@ -38,7 +39,15 @@ class LazyMap:
     def readable(self) -> Pending:
         """In a form that every kernel can read."""
         term = self._term()
-        return term if term.gates is None else self._store()
+        return term if term.gates is None and not term.write else self._store()
+
+    def shared(self) -> "LazyMap":
+        """For several readers, each of which would otherwise run a waiting convolution."""
+        return self.of(self._store()) if self._waits else self
+
+    @property
+    def _waits(self) -> bool:
+        return any(term.write for term in self.terms)
 
     def as_dtype(self, dtype: Any) -> "LazyMap":
         is_rounded = self.precision is not None and dtype == jnp.bfloat16
@@ -98,12 +107,19 @@ class LazyMap:
 
     def _store(self, dtype: Any = None, takes_sums: bool = False) -> Pending:
         """Run the join, unless it has run."""
-        choices = dtype, self.precision, self.terms[0].raw.dtype
+        choices = dtype, self.precision, self.dtype if self._waits else self.terms[0].raw.dtype
         dtype = jnp.dtype(next(each for each in choices if each is not None))
         if dtype not in self.stored or (takes_sums and self.stored[dtype].sums is None):
-            join = Join(self.target, dtype, self.activation, takes_sums)
-            self.stored[dtype] = calls.run(join, *self.terms)
+            self.stored[dtype] = self._join(dtype, takes_sums)
         return self.stored[dtype]
+
+    def _join(self, dtype: Any, takes_sums: bool) -> Pending:
+        """Within a waiting convolution if it can be, and else in a pass of its own."""
+        first, *others = sorted(self.terms, key=lambda term: not term.write)
+        if first.write and not takes_sums and all(term.gates is None for term in self.terms):
+            return first.write(first, tuple(map(written, others)), self.activation, dtype)
+        join = Join(self.target, dtype, self.activation, takes_sums)
+        return calls.run(join, *map(written, self.terms))
 
 
 def _moments(sums: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

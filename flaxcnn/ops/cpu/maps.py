@@ -5,7 +5,7 @@ activation stay pending, and the next kernel applies them as it reads. So they t
 memory, and JAX differentiates BatchNorm as arithmetic on per-channel vectors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import flax
@@ -36,6 +36,9 @@ class Pending:
     # Copies of `raw` that no kernel has read yet. They share its memory but not its gradient, so
     # a map with two readers gets two gradients, which the kernel that made it adds as it reads.
     unread: list[jax.Array] | None = None
+    # Runs the convolution that makes this map, if that is waiting: see deferred.py. Until then,
+    # `raw` has only a shape and a dtype.
+    write: Callable[..., "Pending"] | None = flax.struct.field(pytree_node=False, default=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,7 +50,7 @@ class Pending:
 
     @property
     def is_raw(self) -> bool:
-        return self.is_affine and self.gain is None and self.offset is None
+        return self.is_affine and self.gain is None and self.offset is None and not self.write
 
 
 class Cotangent(NamedTuple):

@@ -15,9 +15,10 @@ from flaxcnn.ops.activations import FUNCTIONS, Activation
 from flaxcnn.ops.cpu import calls
 from flaxcnn.ops.cpu.codegen.target import Target
 from flaxcnn.ops.cpu.convolution import Algorithm, Convolution, choose_algorithm
+from flaxcnn.ops.cpu.deferred import defer
 from flaxcnn.ops.cpu.depthwise import Depthwise
 from flaxcnn.ops.cpu.direct import Direct
-from flaxcnn.ops.cpu.geometry import Axes, Axis
+from flaxcnn.ops.cpu.geometry import Axes, Axis, output_shape
 from flaxcnn.ops.cpu.lazy import LazyMap
 from flaxcnn.ops.cpu.maps import Pending
 from flaxcnn.ops.cpu.pooling import ImageSum, MaxPool
@@ -80,10 +81,8 @@ class Rules:
         )
         if not axes or not features or not (groups == 1 or is_depthwise):
             return None
-        algorithm = choose_algorithm(
-            self.target, x.dtype, axes, x.shape[-1], weights, self.training
-        )
-        return x.of(self._convolve(x.readable(), algorithm, weights, self.training))
+        algorithm = choose_algorithm(self.target, x.dtype, axes, x.shape, weights, self.training)
+        return x.of(self._convolve(x.readable(), algorithm, axes, weights, self.training))
 
     def dot_general(self, rows: Any, weights: Any, **options: Any) -> jax.Array | None:
         """A large dense layer, as a convolution of images that have one pixel."""
@@ -95,17 +94,19 @@ class Rules:
             or not (x := self.lazy(rows[:, None, None]))
         ):
             return None
-        algorithm = Direct(self.target, x.dtype, (Axis(1, 1, 1, 0, 0),) * 2)
-        return self._convolve(x.readable(), algorithm, weights, takes_sums=False).raw[:, 0, 0]
+        axes = (Axis(1, 1, 1, 0, 0),) * 2
+        algorithm = Direct(self.target, x.dtype, axes)
+        return x.of(self._convolve(x.readable(), algorithm, axes, weights, False)).array()[:, 0, 0]
 
     def _convolve(
-        self, x: Pending, algorithm: Algorithm, weights: Any, takes_sums: bool
+        self, x: Pending, algorithm: Algorithm, axes: Axes, weights: Any, takes_sums: bool
     ) -> Pending:
         weights = self._unrounded.get(id(weights), (None, weights))[1]
-        packed = self._packed(weights, algorithm)
-        operation = Convolution(algorithm, weights.shape[-1], takes_sums, packed is not None)
-        given = jnp.array(weights, jnp.float32, copy=False, ndmin=4) if packed is None else packed
-        return calls.run(operation, x, weights=given)
+        features = weights.shape[-1]
+        if (packed := self._packed(weights, algorithm)) is not None:
+            return defer(algorithm, x, packed, output_shape(axes, x.shape[0], features))
+        given = jnp.array(weights, jnp.float32, copy=False, ndmin=4)
+        return calls.run(Convolution(algorithm, features, takes_sums), x, weights=given)
 
     def reduce_window_max(self, x: Any, **options: Any) -> LazyMap | None:
         if not (axes := _window_axes(x, **options)):

@@ -2,20 +2,20 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from flaxcnn.ops.activations import pull_back
+from flaxcnn.ops.activations import Activation, activate, pull_back
 from flaxcnn.ops.cpu.codegen.control import Index
 from flaxcnn.ops.cpu.codegen.kernel import Kernel
 from flaxcnn.ops.cpu.codegen.translate import translated
 from flaxcnn.ops.cpu.codegen.vector import Accumulator, Span, Vector
 from flaxcnn.ops.cpu.codegen.view import Shape
 from flaxcnn.ops.cpu.maps import Pending, Pixels, Result
-from flaxcnn.ops.cpu.sources import Activated
+from flaxcnn.ops.cpu.sources import Activated, Affine, Source
 
 Writer = Callable[[Index, Vector], None]
 # Stores a pixel's vector, and gives the value to sum and the factor of the second sum.
@@ -72,6 +72,39 @@ class Output(Sink):
         return raw, None if sums is None else sums[None]
 
 
+# Makes the output of a forward kernel, given its shape.
+MakeOutput = Callable[[Kernel, Shape], Output]
+
+
+class Finished(Output):
+    """Stores `after(before(affine(value)) + addends)`."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        shape: Shape,
+        dtype: Any,
+        affine: Affine,
+        before: Activation,
+        addends: Sequence[Source],
+        after: Activation,
+    ) -> None:
+        super().__init__(kernel, shape, dtype, takes_sums=False)
+        self._affine, self._before, self._addends, self._after = affine, before, addends, after
+        self.arrays += [array for addend in addends for array in addend.arrays]
+
+    def _store(self, span: Span) -> Store:
+        affine, readers = self._affine(span), [addend.reader(span) for addend in self._addends]
+        store = super()._store(span)
+
+        def finish(pixel: Index, value: Vector) -> tuple[Vector, Vector]:
+            own = translated(activate, affine(value), activation=self._before)
+            total = sum((read(pixel) for read in readers), own)
+            return store(pixel, translated(activate, total, activation=self._after))
+
+        return finish
+
+
 class InputGradient(Sink):
     """Takes the gradient of an activated map back to its raw values, gain and offset."""
 
@@ -82,14 +115,14 @@ class InputGradient(Sink):
             self.arrays += self._source.arrays
 
     def _store(self, span: Span) -> Store:
-        source = self._source
-        affine, gain = source.affine(span), source.gain.load(span) if source.gain else 1
+        source, gains = self._source, self._source.affine.gain
+        affine, gain = source.affine(span), gains.load(span) if gains else 1
 
         def store(pixel: Index, value: Vector) -> tuple[Vector, Vector]:
             raw = source.raw[pixel].load(span)
             inner = translated(pull_back, value, affine(raw), activation=source.activation)
             self._stored[pixel].store(span, inner * gain)
-            return inner, raw if source.gain else inner
+            return inner, raw if gains else inner
 
         return store
 

@@ -32,19 +32,26 @@ class Source(Pixels, ABC):
         """A function from a pixel to these channels of it."""
 
 
+class Affine:
+    """A gain and an offset per channel. Either may be absent."""
+
+    def __init__(self, kernel: Kernel, gain: jax.Array | None, offset: jax.Array | None) -> None:
+        self.gain = None if gain is None else kernel.input(gain)
+        self.offset = None if offset is None else kernel.input(offset)
+
+    def __call__(self, span: Span) -> Callable[[Vector], Vector]:
+        gain = self.gain.load(span) if self.gain else 1
+        offset = self.offset.load(span) if self.offset else None
+        return lambda raw: raw * gain + offset if offset else raw * gain
+
+
 class Activated(Source):
     """Applies what is pending, apart from gates."""
 
     def __init__(self, kernel: Kernel, x: Pending) -> None:
         super().__init__(kernel, x.raw)
         self.is_raw, self.activation = x.is_raw, x.activation
-        self.gain = None if x.gain is None else kernel.input(x.gain)
-        self.offset = None if x.offset is None else kernel.input(x.offset)
-
-    def affine(self, span: Span) -> Callable[[Vector], Vector]:
-        gain = self.gain.load(span) if self.gain else 1
-        offset = self.offset.load(span) if self.offset else None
-        return lambda raw: raw * gain + offset if offset else raw * gain
+        self.affine = Affine(kernel, x.gain, x.offset)
 
     def reader(self, span: Span) -> Reader:
         affine = self.affine(span)

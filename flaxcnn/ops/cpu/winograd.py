@@ -19,7 +19,7 @@ from flaxcnn.ops.cpu.codegen.vector import Span, padded_to_vectors, where, whole
 from flaxcnn.ops.cpu.maps import Cotangent, Pending, Result
 from flaxcnn.ops.cpu.product import Product, each_vector, store_tile
 from flaxcnn.ops.cpu.schedule import MOVE_COST, Chunks, Prefetcher, Stretch, divide_product, share
-from flaxcnn.ops.cpu.sinks import InputGradient, Output, Sink
+from flaxcnn.ops.cpu.sinks import InputGradient, MakeOutput, Sink
 from flaxcnn.ops.cpu.sources import Activated, OutputGradient, Source
 from flaxcnn.ops.cpu.winograd_points import transforms
 from flaxcnn.ops.cpu.winograd_tiles import TileReader, Tiles, from_points
@@ -45,10 +45,10 @@ class Winograd:
     def pack(self, weights: jax.Array) -> jax.Array:
         return weights
 
-    def forward(self, x: Pending, weights: jax.Array, features: int, takes_sums: bool) -> Result:
+    def forward(self, x: Pending, weights: jax.Array, features: int, output: MakeOutput) -> Result:
         parts, groups = self._divide(x.shape, features)
         with kernel("winograd", self.target, parts * groups) as k:
-            sink = Output(k, (*x.shape[:3], features), self.dtype, takes_sums)
+            sink = output(k, (*x.shape[:3], features))
             self._convolve(k, groups, Activated(k, x), weights, sink, turned=False)
         return sink.result()
 
