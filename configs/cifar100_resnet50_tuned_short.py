@@ -1,0 +1,16 @@
+"""ResNet-50 on CIFAR-100 with the recipe of cifar100_resnet18_tuned_short.
+
+flaxcnn train --config cifar100_resnet50_tuned_short
+
+Result: not measured; 78.5% top-1 is claimed for 200 epochs.
+"""
+
+from ml_collections import ConfigDict
+
+from flaxcnn import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("cifar100_resnet18_tuned_short")
+    config.model.name = "resnet50"
+    return config
