@@ -61,7 +61,7 @@ def print_inspection(result: dict[str, Any]) -> None:
 
 def _print_estimate(card: dict[str, Any]) -> None:
     needed, available, total = (
-        f"{card[f'{key}_bytes'] / 2**30:.1f} GiB" for key in ("estimated", "available", "memory")
+        f"{card[f'{key}_bytes'] / 2**30:.3g} GiB" for key in ("estimated", "available", "memory")
     )
     print_line(
         f"Estimate: a batch of {card['batch_size']:,} {'fits' if card['fits'] else 'does not fit'} "
