@@ -1,7 +1,7 @@
 """The model folder: weights in safetensors, and all else that prediction needs in JSON."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from flaxcnn import files
-from flaxcnn.config import ModelConfig, validate
+from flaxcnn.config import DataConfig, ModelConfig, validate
 from flaxcnn.console import say
 from flaxcnn.data.dataset import Framing
 from flaxcnn.data.listing import digest, name_for
@@ -42,6 +42,8 @@ class SavedModel:
     # A user's module as it was when it trained. The name may since have gone to another class.
     program: bytes | None = None
     novelty: Novelty | None = None
+    # The `split_options` that it trained with.
+    split: dict[str, Any] = field(default_factory=dict)
 
     def has_other_module(self) -> bool:
         """Whether the model's name is now registered for a module that computes something else."""
@@ -59,6 +61,13 @@ class SavedModel:
                 f"The module registered as {name!r} is not the one that these weights were "
                 "trained with. Register that one again."
             )
+
+
+def split_options(config: DataConfig) -> dict[str, Any]:
+    """What decides the split beside its seed. Empty for the default split."""
+    if config.folds:
+        return {"folds": config.folds, "fold": config.fold}
+    return {"validation_fraction": share} if (share := config.validation_fraction) else {}
 
 
 def save_model(folder: Path, model: SavedModel) -> None:
@@ -87,6 +96,7 @@ def save_model(folder: Path, model: SavedModel) -> None:
         "precision": model.precision,
         "trained": model.trained,
         "split_seed": model.split_seed,
+        "split": model.split,
         "novelty_threshold": novelty.threshold if novelty else None,
     }
     files.write_json(folder / DESCRIPTION, description)
@@ -113,11 +123,13 @@ def load_model(folder: Path, *, quiet: bool = False) -> SavedModel:
         )
     program = _read_program(folder / PROGRAM, spec.options.name)
     variables |= {"pixels": pixel_statistics(spec)}
-    split_seed = description.get("split_seed")
+    split_seed, split = description.get("split_seed"), description.get("split", {})
     novelty = None
     if (threshold := description.get("novelty_threshold")) is not None:
         novelty = Novelty(**read_tensors(folder / NOVELTY), threshold=threshold)
-    return SavedModel(spec, variables, precision, task, trained, split_seed, program, novelty)
+    return SavedModel(
+        spec, variables, precision, task, trained, split_seed, program, novelty, split
+    )
 
 
 def embedding_program(folder: Path, model: SavedModel) -> bytes:

@@ -42,8 +42,9 @@ class Run:
 
     @classmethod
     def around(cls, model: Path) -> "Run":
-        """The run that holds a model folder. For a copied folder, it does not exist."""
-        return cls(model.resolve().parent)
+        """The run that made a model folder. For a copied folder, it does not exist."""
+        run = cls((model := model.resolve()).parent)
+        return run if run.model == model else cls(model)
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()

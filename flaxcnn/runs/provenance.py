@@ -155,42 +155,7 @@ def _split_seed_of(weights: Earlier) -> int | None:
     return weights.split_seed
 
 
-def refuse_leaking_teacher(
-    teacher: Earlier, config: Config, data: Dataset, split_seed: int
-) -> None:
-    """A teacher passes on what it learned, so it must not have trained on the scored images."""
-    seen = seen_by(teacher)
-    advice = (
-        "Give both runs the same images and the same data.split_seed, data.validation_fraction "
-        "and data.folds, training the teacher again if need be."
-    )
-    # Copies within the data itself are not the teacher's doing. `count_repeats` tells of them.
-    leaks = np.isin(data.test.digests, np.setdiff1d(seen.digests, data.train.digests))
-    if leaks.any() and not _held_out_cleanly(teacher, data):
-        raise UserError(
-            f"The teacher {teacher.name} trained on {leaks.sum():,} of the {len(data.test):,} "
-            f"held-out images, so the score would be too high. {advice}"
-        )
-    if seen.is_complete:
-        return
-    is_other_split = config.data.folds or _split_seed_of(teacher) not in (None, split_seed)
-    if is_other_split and not data.is_test_set:
-        raise UserError(
-            f"The teacher {teacher.name} has no full record of the images that it trained on, and "
-            f"this run splits them in another way, so the score could be too high. {advice}"
-        )
-    _warn_of_no_record(teacher)
-
-
-def _held_out_cleanly(weights: Earlier, data: Dataset) -> bool:
-    """Whether the weights' run scored the same images, with no repeats but a published set's."""
-    if not (weights.folder and (run := Run.around(weights.folder)).exists()):
-        return False
-    theirs = run.record()["data"]
-    return theirs["test_fingerprint"] == data.test.fingerprint and theirs.get("repeats") == 0
-
-
-def _warn_of_no_record(weights: Earlier) -> None:
+def warn_of_no_record(weights: Earlier) -> None:
     say(
         f"There is no full record of the images that {weights.name} trained on. If any of them is "
         "held out now, the score will be too high.",
@@ -202,7 +167,7 @@ def count_repeats(source: str, data: Dataset, pretrained: Pretrained | None) -> 
     """Count the held-out images that are also trained on, and warn of them."""
     seen = seen_by(pretrained)
     if pretrained and not seen.is_complete:
-        _warn_of_no_record(pretrained)
+        warn_of_no_record(pretrained)
     is_own = np.isin(data.test.digests, data.train.digests)
     is_earlier = np.isin(data.test.digests, seen.digests)
     # A published set's few duplicates are part of the benchmark; a user's files can be fixed.

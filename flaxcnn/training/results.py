@@ -10,7 +10,7 @@ from flaxcnn.data.pipeline import Blocks, TrainingBatches
 from flaxcnn.inference.gradcam import grad_cam
 from flaxcnn.models.classifier import Variables
 from flaxcnn.models.novelty import Novelty
-from flaxcnn.models.storage import SavedModel, save_model
+from flaxcnn.models.storage import SavedModel, save_model, split_options
 from flaxcnn.runs import Run
 from flaxcnn.runtime import cluster
 from flaxcnn.tasks import Task
@@ -71,6 +71,7 @@ def publish(
             trained=1.0 if summary["finished"] else summary["step"] / setup.total_steps,
             split_seed=setup.provenance.split_seed,
             novelty=novelty,
+            split=split_options(setup.config.data),
         )
         save_model(run.model, model)
         run.write_json("summary", summary)

@@ -95,15 +95,15 @@ class Setup:
         pretrained = provenance.find_pretrained(options, resuming=not is_new)
         teacher = Teacher.named_in(config)
         split_seed = provenance.split_seed_for(config, teacher, pretrained)
-        seen = begun.trained_on() if begun else provenance.seen_by(pretrained)
+        # A student's own record has its teacher's images too, which its split did not avoid.
+        seen = begun.trained_on() if begun and not teacher else provenance.seen_by(pretrained)
         kept = begun.kept() if begun else None
         dataset = _load(config, custom, pretrained, split_seed, seen.digests, kept)
         task = task_class(dataset.classes)
-        seen = seen.union(provenance.seen_by(teacher))
-        dataset = _with_validation(dataset, config, split_seed, seen.digests)
         if teacher:
             teacher.require_suited(task, dataset)
-            provenance.refuse_leaking_teacher(teacher, config, dataset, split_seed)
+            teacher.refuse_leak(config.data, dataset, split_seed)
+            seen = seen.union(begun.trained_on() if begun else provenance.seen_by(teacher))
         if pretrained:
             inputs = pretrained.mean, pretrained.std, pretrained.small_stem
         else:
@@ -317,18 +317,10 @@ def _load(
         options = dataclasses.replace(options, image_size=size)
         form |= {"channels": len(pretrained.mean), "interpolation": pretrained.interpolation}
         form |= {"enlarge": True, "seen": seen}
-    return load_dataset(options, split_seed, **form)
-
-
-def _with_validation(
-    dataset: Dataset, config: Config, split_seed: int, seen: np.ndarray
-) -> Dataset:
-    """With validation images apart from the held-out ones, if the run needs them."""
+    dataset = load_dataset(options, split_seed, **form)
     # Images that the weights have trained on are a last resort. They cannot flatter the score.
     avoided = NO_DIGESTS if np.isin(dataset.train.digests, seen).all() else seen
-    if task_named(config.task).needs_fit or (
-        chooses_an_epoch(config.train) and dataset.is_test_set
-    ):
+    if task.needs_fit or (chooses_an_epoch(config.train) and dataset.is_test_set):
         return with_validation(dataset, VALIDATION_FRACTION, split_seed, avoided)
     if config.train.calibrate == "set_aside" and dataset.is_test_set:
         with suppress(UserError):  # There are none to spare.
@@ -367,7 +359,16 @@ def _check_combination(config: Config, spec: ModelSpec, measured: costs.Costs) -
             )
     if config.model.frozen and not model.has_head:
         raise UserError(f"{config.model.name} has a head of its own, so it cannot be frozen.")
-    if config.train.resize_schedule and model.flattens:
+    if config.train.resize_schedule and (model.flattens or _has_one_size(spec, measured)):
         raise UserError(
             f"{config.model.name} takes one image size, so train.resize_schedule must be ()."
         )
+
+
+def _has_one_size(spec: ModelSpec, measured: costs.Costs) -> bool:
+    """Whether a registered module's weights depend on the image's size."""
+    if spec.options.name in registry.BUILT_IN:
+        return False
+    height, width = spec.framing.size
+    doubled = dataclasses.replace(spec.framing, size=(2 * height, 2 * width))
+    return costs.measure(dataclasses.replace(spec, framing=doubled)).shapes != measured.shapes

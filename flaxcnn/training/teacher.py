@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxcnn.config import Config, TrainConfig
+from flaxcnn.config import Config, DataConfig, TrainConfig
 from flaxcnn.data.augment.color import LUMA
 from flaxcnn.data.dataset import Dataset, Framing
 from flaxcnn.data.listing import some_of
@@ -16,7 +16,8 @@ from flaxcnn.errors import UserError
 from flaxcnn.inference.forward import Forward
 from flaxcnn.models import storage
 from flaxcnn.models.classifier import Variables
-from flaxcnn.runs.folder import find_model
+from flaxcnn.runs import provenance
+from flaxcnn.runs.folder import Run, find_model
 from flaxcnn.runtime.devices import Devices
 from flaxcnn.tasks import Task
 from flaxcnn.training.step import Batch, Loss
@@ -77,6 +78,35 @@ class Teacher:
                 f"The teacher {self.name} takes pixel values in another range. "
                 f"Set data.pixel_range={low!r},{high!r}."
             )
+
+    def refuse_leak(self, config: DataConfig, dataset: Dataset, split_seed: int) -> None:
+        """A teacher passes on what it learned, so it must not have trained on scored images."""
+        run, seen, test = Run.around(self.folder), provenance.seen_by(self), dataset.test
+        advice = (
+            "Give both runs the same images and the same data.split_seed, data.validation_fraction "
+            "and data.folds, training the teacher again if need be."
+        )
+        if run.exists():
+            # Copies within the data itself are not the teacher's doing, and get their own warning.
+            leaks = np.isin(test.digests, np.setdiff1d(seen.digests, dataset.train.digests)).sum()
+            theirs = run.record()["data"]
+            # A published set's own few duplicates do not count as repeats.
+            is_clean = theirs["test_fingerprint"] == test.fingerprint and theirs.get("repeats") == 0
+            if leaks and not is_clean:
+                raise UserError(
+                    f"The teacher {self.name} trained on {leaks:,} of the {len(test):,} held-out "
+                    f"images, so the score would be too high. {advice}"
+                )
+        elif not dataset.is_test_set and (
+            self.split_seed not in (None, split_seed)
+            or self.saved.split != storage.split_options(config)
+        ):
+            raise UserError(
+                f"The teacher {self.name} has no record of the images that it trained on, and this "
+                f"run splits them in another way, so the score could be too high. {advice}"
+            )
+        if not seen.is_complete:
+            provenance.warn_of_no_record(self)
 
     def lesson(self, config: TrainConfig, own: Any) -> Lesson:
         weight, temperature = map(np.float32, (config.teacher_weight, config.teacher_temperature))

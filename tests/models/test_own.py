@@ -44,6 +44,20 @@ def test_a_backbone_keeps_its_defaults_and_gets_its_mode_by_name(setup_with):
     assert state.variables["batch_stats"]["backbone"]["BatchNorm_0"]["mean"].any()
 
 
+def test_a_module_of_one_image_size_refuses_a_resize_schedule(setup_with):
+    class Flat(nn.Module):
+        num_classes: int
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+
+    schedule = {"train.resize_schedule": (0.5, 1)}
+    assert setup_with(Backbone, schedule).config.train.resize_schedule
+    with pytest.raises(flaxcnn.UserError, match="takes one image size"):
+        setup_with(Flat, schedule)
+
+
 def test_stock_convolutions_stay_out_of_loops_on_a_cpu(setup_with):
     setup = setup_with(Backbone, {"train.accumulate": 2, "runtime.lowering": "plain"})
     if not setup.devices.is_cpu:

@@ -12,10 +12,12 @@ import flaxcnn
 from flaxcnn import UserError
 from flaxcnn.config import TrainConfig
 from flaxcnn.data.dataset import Framing
-from flaxcnn.runs import Run
+from flaxcnn.models import storage
+from flaxcnn.runs import Run, claim
 from flaxcnn.studies.study import Row, Study
 from flaxcnn.studies.trials import plan
 from flaxcnn.tasks.multilabel import Multilabel
+from flaxcnn.training.setup import Setup
 from flaxcnn.training.step import Batch
 from flaxcnn.training.teacher import in_frame
 from tests import helpers
@@ -86,6 +88,8 @@ def test_a_student_learns_from_its_teacher_alone_and_resumes_exactly(run_copy, t
     helpers.assert_same_run(tmp_path / "parts", tmp_path / "whole")
     teacher, student = (Run(folder).record()["data"] for folder in (run_copy, tmp_path / "whole"))
     assert student["test_fingerprint"] == teacher["test_fingerprint"]
+    shutil.rmtree(run_copy)
+    assert train("whole") == Run(tmp_path / "whole").summary()
 
 
 def test_a_student_and_a_sweep_inherit_the_teachers_split_and_images(finished_run, tmp_path):
@@ -105,13 +109,34 @@ def test_a_teacher_that_trained_on_held_out_images_is_refused(finished_run, tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_a_copied_model_teaches_only_on_its_own_split(finished_run, tmp_path, capsys):
-    copy = shutil.copytree(finished_run / "model", tmp_path / "copy")
+def test_a_copied_model_teaches_only_on_its_own_split(run_copy, capsys):
+    # Within another run, whose record is not its own.
+    copy = shutil.copytree(run_copy / "model", run_copy / "copy")
     assert not helpers.prepare(taught_by(copy, seed=4)).provenance.trained_on.is_complete
     assert "no full record" in capsys.readouterr().err
-    for change in {"data.split_seed": 1}, {"data.folds": 3}:
+    for change in {"data.split_seed": 1}, {"data.folds": 3}, {"data.validation_fraction": 0.5}:
         with pytest.raises(UserError, match="splits them in another way"):
             helpers.prepare(taught_by(copy) | change)
+    of_a_fold = dataclasses.replace(storage.load_model(copy), split={"folds": 3, "fold": 2})
+    storage.save_model(copy, of_a_fold)
+    assert helpers.prepare(taught_by(copy, data__folds=3, data__fold=2)).teacher
+    with pytest.raises(UserError, match="splits them in another way"):
+        helpers.prepare(taught_by(copy))
+
+
+def test_validation_images_beside_a_test_set_do_not_depend_on_the_teacher(finished_run, tmp_path):
+    digits = helpers.prepare().dataset
+    arrays = {}
+    for name, part in ("train", digits.train), ("test", digits.test):
+        arrays |= {f"x_{name}": part.images[np.arange(len(part))], f"y_{name}": part.labels}
+    np.savez(tmp_path / "digits.npz", **arrays)
+    options = {"data.source": tmp_path / "digits.npz", "train.calibrate": "set_aside"}
+    alone, taught = (helpers.prepare(options | more) for more in ({}, taught_by(finished_run)))
+    assert taught.dataset.validation.fingerprint == alone.dataset.validation.fingerprint
+    run = Run(tmp_path / "run")
+    run.path.mkdir()
+    claim.begin(run, taught.config, taught.record(""), taught.dataset, taught.provenance.trained_on)
+    assert Setup.prepare(taught.config, run).record("") == taught.record("")
 
 
 def test_an_unsuited_teacher_is_refused_with_the_cause(finished_run, tmp_path):
