@@ -307,9 +307,10 @@ def test_weights_too_many_for_the_cache(size):
     check("host", convolve, normal(70, 8, 8, 272), normal(size, size, 272, 264))
 
 
-@pytest.mark.parametrize("sizes", [(3, 3), (1, 3)])
-def test_one_image_of_one_pixel(sizes):
-    check("host", convolve, normal(1, 1, 1, 1), normal(*sizes, 1, 4))
+@pytest.mark.parametrize("target", ["avx2", "avx512_bf16"])
+@pytest.mark.parametrize("sizes", [(3, 3), (1, 3), (7, 7)])
+def test_one_image_of_one_pixel(sizes, target):
+    check(target, convolve, normal(1, 1, 1, 1), normal(*sizes, 1, 4))
 
 
 def test_a_nan_survives_relu_and_pooling():

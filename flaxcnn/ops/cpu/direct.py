@@ -144,6 +144,8 @@ class _Patches:
         self.source, self.down, self.across = source, down, across
         self.rows = source.images * down.count * across.count
         self.depth = len(down.offsets) * len(across.offsets) * source.channels
+        # Whether a patch's line can be one run of memory, with nothing pending or padded.
+        self._has_runs = source.is_raw and source.width >= len(across.offsets)
         self.is_pointwise = all(
             (phase.offsets, phase.stride, phase.count) == (range(1), 1, length)
             for phase, length in ((down, source.height), (across, source.width))
@@ -170,7 +172,7 @@ class _Patches:
     ) -> Condition:
         """Copy an unpadded patch of few channels, such as colours. Gives whether it did."""
         source, lines, size = self.source, len(self.down.offsets), len(self.across.offsets)
-        if not source.is_raw or source.channels >= lanes() or not self.depth:
+        if not self._has_runs or source.channels >= lanes() or not self.depth:
             return False
         # All but the last line are read in whole vectors, which must end inside the image.
         fits = within(top, source.height - lines + 1) & within(left, source.width - size + 1)
@@ -194,9 +196,8 @@ class _Patches:
         source, size = self.source, len(self.across.offsets)
         run, first = size * source.channels, source.pixel(image, line, left)
         has_line = within(line, source.height)
-        # Where nothing is pending or padded, the line is one run.
-        is_run = source.is_raw and has_line & within(left, source.width - size + 1)
-        if source.is_raw:
+        is_run = self._has_runs and has_line & within(left, source.width - size + 1)
+        if self._has_runs:
             with when(is_run):
                 for span in spans(run):
                     put(row, i * run + span.start, source.raw.flat_from(first).load(span))
