@@ -12,4 +12,6 @@ from flaxcnn.studies.study import Study, load_study
 
 def get_study() -> Study:
     study = load_study("ablation").starting_from("cifar100_quarter_width", {})
+    # Without BatchNorm, the recipe's own rate can leave a network at chance.
+    study = study.changing(["no_batch_norm"], {"optimizer.learning_rate": 0.03})
     return replace(study, title="Short ablation of the hybrid", seeds=2)

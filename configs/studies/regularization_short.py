@@ -13,4 +13,6 @@ from flaxcnn.studies.study import Study, load_study
 def get_study() -> Study:
     changes = {"model.name": "resnet18", "train.epochs": 5}
     study = load_study("regularization").starting_from("cifar100_quarter_width", changes)
+    # Without BatchNorm, the recipe's own rate can leave a network at chance.
+    study = study.changing(["none", "dropout", "augmentation"], {"optimizer.learning_rate": 0.03})
     return replace(study, title="Short regularisation", seeds=2)

@@ -1,6 +1,6 @@
 """What a file in configs/studies describes: rows of a table, each a config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -45,6 +45,14 @@ class Study:
         """The same rows on another recipe. Each row's own changes go on top of `overrides`."""
         rows = [
             replace(row, config=config, overrides={**overrides, **row.overrides})
+            for row in self.rows
+        ]
+        return replace(self, rows=rows)
+
+    def changing(self, names: Collection[str], overrides: Mapping[str, Any]) -> "Study":
+        """With `overrides` on top of the named rows' own."""
+        rows = [
+            replace(row, overrides={**row.overrides, **overrides}) if row.name in names else row
             for row in self.rows
         ]
         return replace(self, rows=rows)

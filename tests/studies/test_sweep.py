@@ -149,6 +149,12 @@ def test_shipped_studies_are_valid(path):
         effects.refuse_unused(config)
 
 
+def test_a_rows_own_changes_go_between_a_new_recipe_and_later_changes():
+    study = Study("", [Row("a", "old", {"x": 1, "y": 1}), Row("b", "old")])
+    rows = study.starting_from("new", {"x": 0}).changing(["a"], {"y": 2}).rows
+    assert rows == [Row("a", "new", {"x": 1, "y": 2}), Row("b", "new", {"x": 0})]
+
+
 def test_deep_and_wide_have_one_budget():
     for row in run_config_file("depth", "get_study").rows[-2:]:
         options = {key.removeprefix("model."): value for key, value in row.overrides.items()}
