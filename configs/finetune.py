@@ -2,7 +2,7 @@
 
 flaxcnn train --config finetune --config.data.source=my_photos
 
-Result: 94.8% top-1 and 0.790 macro-F1 on the boats, as the mean of two seeds.
+Result: 95.0% top-1 and 0.788 macro-F1 on the boats, as the mean of three seeds.
 """
 
 from ml_collections import ConfigDict

@@ -13,6 +13,7 @@ from flaxcnn.config_files import SHIPPED, run_config_file
 from flaxcnn.models import costs
 from flaxcnn.runs import Run
 from flaxcnn.studies import timing
+from flaxcnn.studies.study import Row, Study
 from flaxcnn.studies.sweep import check_study
 from flaxcnn.training.setup import Setup
 from tests import helpers
