@@ -2,7 +2,7 @@
 
 flaxcnn train --config cifar100_fast
 
-Result: 69.7% top-1 and 90.6% top-5 with one seed.
+Result: 68.9% top-1 and 90.5% top-5 with one seed.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""The recipe of cifar100_fast given five times as long, spent on a deeper network and more epochs.
+"""The recipe of cifar100_fast given more time, spent on a deeper network and more epochs.
 
 flaxcnn train --config cifar100_fast_long
 
