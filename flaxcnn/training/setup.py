@@ -95,7 +95,7 @@ class Setup:
         pretrained = provenance.find_pretrained(options, resuming=not is_new)
         teacher = Teacher.named_in(config)
         split_seed = provenance.split_seed_for(config, teacher, pretrained)
-        # A student's own record has its teacher's images too, which its split did not avoid.
+        # A student's record also lists its teacher's images, which must not change its split.
         seen = begun.trained_on() if begun and not teacher else provenance.seen_by(pretrained)
         kept = begun.kept() if begun else None
         dataset = _load(config, custom, pretrained, split_seed, seen.digests, kept)

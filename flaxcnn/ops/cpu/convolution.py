@@ -58,7 +58,7 @@ def choose_algorithm(
         moved = max(inputs, target.lanes) + features
         cost: float = points * (inputs * features + MOVE_COST * moved)
         if not (training or is_coarse):
-            # A few small images do not repay taking the weights to the points.
+            # Transforming the weights costs the same for one image as for many.
             cost += (tile + 2) ** 2 * inputs * features * MOVE_COST / images
         costs[Winograd(target, dtype, tile)] = cost
     return min(costs, key=costs.__getitem__)
