@@ -100,15 +100,19 @@ class Classifier(nn.Module):
     @nn.nowrap
     def pack(self, variables: Variables) -> Variables:
         """The weights as the CPU kernels read them, so that no batch has to rearrange them."""
-        framing, packed = self.spec.framing, dict[str, jax.Array]()
-        self.apply(variables | {PACKED: packed}, jnp.zeros((1, *framing.size, framing.channels)))
+        packed: dict[str, jax.Array] = {}
+        self.apply(variables | {PACKED: packed}, self.blank_batch())
         return {PACKED: packed}
 
     @nn.nowrap
-    def initialize(self, key: jax.Array) -> Variables:
-        """Random parameters and fresh statistics. "pixels" is left for `pixel_statistics`."""
+    def blank_batch(self) -> jax.Array:
         framing = self.spec.framing
-        images = jnp.zeros((1, *framing.size, framing.channels))
+        return jnp.zeros((1, *framing.size, framing.channels))
+
+    @nn.nowrap
+    def initialize(self, key: jax.Array, images: jax.Array | None = None) -> Variables:
+        """Random parameters and fresh statistics. "pixels" is left for `pixel_statistics`."""
+        images = self.blank_batch() if images is None else images
         return {"batch_stats": {}} | dict(self.clone(lowering=PLAIN).init(key, images))
 
     @nn.nowrap

@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress, repeat
 from typing import Any
 
 import jax
@@ -46,9 +48,10 @@ class Costs:
 
 def measure(spec: ModelSpec) -> Costs:
     """Initialising runs the model once, so one trace gives both shapes and operations."""
-    key = jax.eval_shape(jax.random.key, 0)
+    model = Classifier(spec)
+    inputs = jax.eval_shape(lambda: (jax.random.key(0), model.blank_batch()))
     try:
-        traced, shapes = jax.make_jaxpr(Classifier(spec).initialize, return_shape=True)(key)
+        traced, shapes = jax.make_jaxpr(model.initialize, return_shape=True)(*inputs)
     except UserError:
         raise
     except Exception as error:  # A user's module can fail in any way.
@@ -61,7 +64,7 @@ def measure(spec: ModelSpec) -> Costs:
         parameters["/".join(path[:-1])] += leaf.size
     macs: Counter[str] = Counter()
     outputs: dict[str, tuple[int, ...] | None] = {}
-    for equation in traced.jaxpr.eqns:
+    for equation, from_image in _downstream(traced.jaxpr, (False, True)):
         # Flax names a scope for each module, and for the Classifier methods that call them.
         scopes = (
             str(equation.source_info.name_stack).replace("backbone.neck", "backbone").split("/")
@@ -69,14 +72,26 @@ def measure(spec: ModelSpec) -> Costs:
         name = "/".join(scope for scope in scopes if not scope.startswith("Classifier"))
         if name in parameters:
             outputs.setdefault(name, None)
-        if count := _macs(equation):
+        if count := _macs(equation, from_image):
             macs[name] += count
             outputs[name] = equation.outvars[0].aval.shape[1:]  # type: ignore[attr-defined]
     names = outputs | parameters
     return Costs(shapes, [Layer(n, parameters[n], macs[n], outputs.get(n)) for n in names])
 
 
-def _macs(equation: Any) -> int:
+def _downstream(jaxpr: Any, from_image: Iterable[bool]) -> Iterator[tuple[Any, list[bool]]]:
+    """The equations that the image reaches, and through which of their inputs.
+
+    The rest work on weights alone, which costs the same for any number of images.
+    """
+    reached = set(map(id, compress(jaxpr.invars, from_image)))
+    for equation in jaxpr.eqns:
+        if any(inputs := [id(each) in reached for each in equation.invars]):
+            reached.update(map(id, equation.outvars))
+            yield equation, inputs
+
+
+def _macs(equation: Any, from_image: list[bool]) -> int:
     if equation.primitive.name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         features = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
@@ -85,6 +100,8 @@ def _macs(equation: Any) -> int:
         (contracted, _), _ = equation.params["dimension_numbers"]
         depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
         return equation.outvars[0].aval.size * depth
+    # A loop or a branch does not hand its inputs straight on, so the image may reach any of them.
+    inputs = repeat(True) if equation.primitive.name in ("scan", "while", "cond") else from_image
     inner = jax.extend.core.jaxprs_in_params(equation.params)
     repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-    return repeats * sum(_macs(nested) for jaxpr in inner for nested in jaxpr.eqns)
+    return repeats * sum(_macs(*each) for jaxpr in inner for each in _downstream(jaxpr, inputs))

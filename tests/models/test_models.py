@@ -1,6 +1,7 @@
 import dataclasses
 from functools import partial
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -67,6 +68,31 @@ def test_sizes_equal_those_of_the_pytorch_model_in_the_benchmarks(name):
 def test_whitening_adds_no_work_per_image():
     layers = {layer.name: layer for layer in costs.measure(spec("swift_v2")).layers}
     assert layers["backbone/stage1.conv0"].macs == 32 * 32 * 27 * 32
+
+
+def through_factors(x, left, right):
+    return x @ (left @ right)
+
+
+def three_times(x, left, right):
+    kernel = left @ right
+    return jax.lax.scan(lambda y, _: (y @ kernel + x, None), jax.numpy.ones(x.shape), length=3)[0]
+
+
+@pytest.mark.parametrize(
+    ("layer", "products"),
+    [(through_factors, 1), (jax.jit(through_factors), 1), (jax.jit(three_times), 3)],
+)
+def test_products_of_weights_alone_are_not_counted(monkeypatch, layer, products):
+    class Factored(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            left = self.param("left", nn.initializers.orthogonal(), (3, 7))
+            return layer(x, left, self.param("right", nn.initializers.normal(), (7, 3)))
+
+    monkeypatch.setitem(registry.REGISTERED, "mine", Factored)
+    head = 3 * 10
+    assert costs.measure(spec("mine")).macs == products * 32 * 32 * 3 * 3 + head
 
 
 def test_switches_change_the_layers():
