@@ -4,9 +4,15 @@ import ctypes
 import mmap
 import platform
 import sys
+import threading
+import time
 from typing import Any
 
 import psutil
+
+# A process is left alone below this size, and may then outgrow what it is known to need by so much.
+SMALL_PROCESS_BYTES, SLACK = 2**30, 1.25
+WATCH_SECONDS = 0.05
 
 
 def keep_freed_memory() -> None:
@@ -17,13 +23,38 @@ def keep_freed_memory() -> None:
     trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
     for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
         libc.mallopt(parameter, value)
-    # Grow the heap by untouched pages, which cost nothing, to ask for huge pages behind it.
+    _ask_for_huge_pages(libc)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grow the heap by untouched pages, which cost nothing, and mark those."""
     size = ctypes.c_size_t(psutil.virtual_memory().total // 2)
     libc.malloc.restype = ctypes.c_void_p
     if address := libc.malloc(size):
         first_page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
         libc.madvise(first_page, size, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(address))
+
+
+def release_stranded_memory() -> None:
+    """Keep the process near the size that it needs, although glibc keeps what is freed.
+
+    A step's working memory is one block. When a small allocation lands at its edge, the next step's
+    no longer fits there and goes to new memory. Left alone, a run would hold five or more blocks.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        threading.Thread(target=_trim_on_growth, name="flaxcnn-memory", daemon=True).start()
+
+
+def _trim_on_growth() -> None:
+    """A process grows within a step, so the block in use is spared and the old one goes early."""
+    libc, process, needed = ctypes.CDLL(None), psutil.Process(), SMALL_PROCESS_BYTES
+    while True:
+        time.sleep(WATCH_SECONDS)
+        if process.memory_info().rss > SLACK * needed:
+            libc.malloc_trim(ctypes.c_size_t(0))
+            _ask_for_huge_pages(libc)
+            needed = max(needed, process.memory_info().rss)
 
 
 def peak_bytes(device: Any) -> int:

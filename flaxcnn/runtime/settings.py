@@ -6,7 +6,7 @@ from contextlib import suppress
 import jax
 
 from flaxcnn.runtime import hardware, program_cache
-from flaxcnn.runtime.memory import keep_freed_memory
+from flaxcnn.runtime.memory import keep_freed_memory, release_stranded_memory
 
 
 def start_training(devices: int | None = None) -> None:
@@ -23,3 +23,4 @@ def prepare_process() -> None:
     # Beside a GPU, the threads that compile and read images would only queue for the one arena.
     if not hardware.has_nvidia_card() or jax.config.values["jax_platforms"] == "cpu":
         keep_freed_memory()
+        release_stranded_memory()
