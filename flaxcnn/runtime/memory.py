@@ -10,8 +10,10 @@ from typing import Any
 
 import psutil
 
-# A process is left alone below this size, and may then outgrow what it is known to need by so much.
-SMALL_PROCESS_BYTES, SLACK = 2**30, 1.25
+from flaxcnn import host
+
+# When memory is short, a process may outgrow what it is known to need by this factor.
+SLACK = 1.25
 WATCH_SECONDS = 0.05
 
 
@@ -37,10 +39,11 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
 
 
 def release_stranded_memory() -> None:
-    """Keep the process near the size that it needs, although glibc keeps what is freed.
+    """Give back what glibc has kept, whenever the process grows past half of what it could have.
 
     A step's working memory is one block. When a small allocation lands at its edge, the next step's
-    no longer fits there and goes to new memory. Left alone, a run would hold five or more blocks.
+    no longer fits there and goes to new memory. A run can so come to hold five or more blocks.
+    They are kept while there is room, because a later step may use one without faulting it in.
     """
     if platform.libc_ver()[0] == "glibc":
         threading.Thread(target=_trim_on_growth, name="flaxcnn-memory", daemon=True).start()
@@ -48,10 +51,12 @@ def release_stranded_memory() -> None:
 
 def _trim_on_growth() -> None:
     """A process grows within a step, so the block in use is spared and the old one goes early."""
-    libc, process, needed = ctypes.CDLL(None), psutil.Process(), SMALL_PROCESS_BYTES
+    libc, process = ctypes.CDLL(None), psutil.Process()
+    needed = held = 0
     while True:
         time.sleep(WATCH_SECONDS)
-        if process.memory_info().rss > SLACK * needed:
+        before, held = held, process.memory_info().rss
+        if held > max(before, SLACK * needed) and held > host.memory_limit() / 2:
             libc.malloc_trim(ctypes.c_size_t(0))
             _ask_for_huge_pages(libc)
             needed = max(needed, process.memory_info().rss)

@@ -7,8 +7,9 @@ import pytest
 # Each block is a little too large for the hole that the last one left, as a step's can be.
 STRANDS_BLOCKS = """
 import time, numpy, psutil
-from flaxcnn.runtime import memory, settings
-memory.SMALL_PROCESS_BYTES, BLOCK = 0, 2**27
+from flaxcnn import host
+from flaxcnn.runtime import settings
+host.memory_limit, BLOCK = lambda: 0, 2**27
 settings.prepare_process()
 resident = lambda: psutil.Process().memory_info().rss
 before, pins = resident(), []
@@ -26,7 +27,7 @@ for number in range(6):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_freed_blocks_that_cannot_be_used_again_do_not_pile_up(monkeypatch):
+def test_freed_blocks_that_cannot_be_used_again_do_not_pile_up_when_memory_is_short(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     output = subprocess.check_output([sys.executable, "-c", STRANDS_BLOCKS])
     blocks_held = [float(line) for line in output.split()]
