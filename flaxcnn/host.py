@@ -14,6 +14,7 @@ def core_count() -> int:
 
 def memory_limit() -> int:
     """The bytes that this process could grow to."""
-    reachable = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    budget = proclimits.get_memory_budget()
-    return min(reachable, budget.limit) if budget else reachable
+    free = psutil.virtual_memory().available
+    if budget := proclimits.get_memory_budget():
+        free = min(free, budget.available)
+    return free + psutil.Process().memory_info().rss

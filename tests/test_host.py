@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ V2 = {
     "fs/cgroup.controllers": "cpu memory",
     "fs/job/cpu.max": "50000 100000",
     "fs/job/memory.max": "1048576",
-    "fs/job/memory.current": "0",
+    "fs/job/memory.current": "3000",
     "fs/job/memory.stat": "inactive_file 0",
     "fs/job/step/cpu.max": "max 100000",
     "fs/job/step/memory.max": "max",
@@ -26,7 +27,7 @@ V1 = {
     "cpu/job/cpu.cfs_quota_us": "100000",
     "cpu/job/cpu.cfs_period_us": "100000",
     "memory/job/memory.limit_in_bytes": "1048576",
-    "memory/job/memory.usage_in_bytes": "0",
+    "memory/job/memory.usage_in_bytes": "3000",
     "memory/job/memory.stat": "total_inactive_file 0",
 }
 
@@ -42,4 +43,6 @@ def test_a_schedulers_limits_apply(tree, tmp_path, monkeypatch, request):
     monkeypatch.setattr(_cgroup, "_PROC_SELF_MOUNTINFO", tmp_path / "mountinfo")
     _cgroup.clear_cache()
     request.addfinalizer(_cgroup.clear_cache)
-    assert (host.core_count(), host.memory_limit()) == (1, 2**20)
+    # Of the 3,000 bytes in use, other processes hold 2,000.
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=1000))
+    assert (host.core_count(), host.memory_limit()) == (1, 2**20 - 2000)

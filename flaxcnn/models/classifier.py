@@ -100,19 +100,15 @@ class Classifier(nn.Module):
     @nn.nowrap
     def pack(self, variables: Variables) -> Variables:
         """The weights as the CPU kernels read them, so that no batch has to rearrange them."""
-        packed: dict[str, jax.Array] = {}
-        self.apply(variables | {PACKED: packed}, self.blank_batch())
+        framing, packed = self.spec.framing, dict[str, jax.Array]()
+        self.apply(variables | {PACKED: packed}, jnp.zeros((1, *framing.size, framing.channels)))
         return {PACKED: packed}
 
     @nn.nowrap
-    def blank_batch(self) -> jax.Array:
-        framing = self.spec.framing
-        return jnp.zeros((1, *framing.size, framing.channels))
-
-    @nn.nowrap
-    def initialize(self, key: jax.Array, images: jax.Array | None = None) -> Variables:
+    def initialize(self, key: jax.Array) -> Variables:
         """Random parameters and fresh statistics. "pixels" is left for `pixel_statistics`."""
-        images = self.blank_batch() if images is None else images
+        framing = self.spec.framing
+        images = jnp.zeros((1, *framing.size, framing.channels))
         return {"batch_stats": {}} | dict(self.clone(lowering=PLAIN).init(key, images))
 
     @nn.nowrap

@@ -2,9 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import compress, repeat
 from typing import Any
 
 import jax
@@ -13,7 +11,11 @@ from flax import traverse_util
 
 from flaxcnn.errors import UserError
 from flaxcnn.models.classifier import Classifier, Variables
+from flaxcnn.models.registry import BUILT_IN
 from flaxcnn.models.spec import ModelSpec
+
+# Each layer's shape for one image, in the order that the layers run.
+Outputs = dict[str, tuple[int, ...] | None]
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,12 @@ class Costs:
 
 
 def measure(spec: ModelSpec) -> Costs:
-    """Initialising runs the model once, so one trace gives both shapes and operations."""
-    model = Classifier(spec)
-    inputs = jax.eval_shape(lambda: (jax.random.key(0), model.blank_batch()))
+    model, key = Classifier(spec), jax.eval_shape(jax.random.key, 0)
     try:
-        traced, shapes = jax.make_jaxpr(model.initialize, return_shape=True)(*inputs)
+        traced, shapes = jax.make_jaxpr(model.initialize, return_shape=True)(key)
+        # Initialising runs a built-in model once, so one trace gives its shapes and operations.
+        is_built_in = spec.options.name in BUILT_IN
+        macs, outputs = _count(traced) if is_built_in else _count_another_image(model, shapes)
     except UserError:
         raise
     except Exception as error:  # A user's module can fail in any way.
@@ -62,46 +65,49 @@ def measure(spec: ModelSpec) -> Costs:
     parameters: Counter[str] = Counter()
     for path, leaf in traverse_util.flatten_dict(shapes["params"]).items():
         parameters["/".join(path[:-1])] += leaf.size
+    names = [name for name in outputs | parameters if name in parameters or macs[name]]
+    return Costs(shapes, [Layer(n, parameters[n], macs[n], outputs.get(n)) for n in names])
+
+
+def _count_another_image(model: Classifier, shapes: Variables) -> tuple[Counter[str], Outputs]:
+    """What a second image adds, since a user's module may also multiply its weights alone."""
+    image = *model.spec.framing.size, model.spec.framing.channels
+    (one, outputs), (two, _) = (
+        _count(jax.make_jaxpr(model.apply)(shapes, jax.ShapeDtypeStruct((count, *image), "f4")))
+        for count in (1, 2)
+    )
+    return two - one, outputs
+
+
+def _count(traced: Any) -> tuple[Counter[str], Outputs]:
     macs: Counter[str] = Counter()
-    outputs: dict[str, tuple[int, ...] | None] = {}
-    for equation, from_image in _downstream(traced.jaxpr, (False, True)):
+    outputs: Outputs = {}
+    for equation in traced.jaxpr.eqns:
         # Flax names a scope for each module, and for the Classifier methods that call them.
         scopes = (
             str(equation.source_info.name_stack).replace("backbone.neck", "backbone").split("/")
         )
         name = "/".join(scope for scope in scopes if not scope.startswith("Classifier"))
-        if name in parameters:
-            outputs.setdefault(name, None)
-        if count := _macs(equation, from_image):
+        outputs.setdefault(name, None)
+        if count := _macs(equation):
             macs[name] += count
             outputs[name] = equation.outvars[0].aval.shape[1:]  # type: ignore[attr-defined]
-    names = outputs | parameters
-    return Costs(shapes, [Layer(n, parameters[n], macs[n], outputs.get(n)) for n in names])
+    return macs, outputs
 
 
-def _downstream(jaxpr: Any, from_image: Iterable[bool]) -> Iterator[tuple[Any, list[bool]]]:
-    """The equations that the image reaches, and through which of their inputs.
-
-    The rest work on weights alone, which costs the same for any number of images.
-    """
-    reached = set(map(id, compress(jaxpr.invars, from_image)))
-    for equation in jaxpr.eqns:
-        if any(inputs := [id(each) in reached for each in equation.invars]):
-            reached.update(map(id, equation.outvars))
-            yield equation, inputs
-
-
-def _macs(equation: Any, from_image: list[bool]) -> int:
+def _macs(equation: Any) -> int:
     if equation.primitive.name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         features = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
-        return equation.outvars[0].aval.size * kernel.size // features
+        # A transposed convolution spreads its input out, and need not multiply the gaps.
+        spread = math.prod(equation.params["lhs_dilation"])
+        return equation.outvars[0].aval.size * kernel.size // (features * spread)
     if equation.primitive.name == "dot_general":
         (contracted, _), _ = equation.params["dimension_numbers"]
         depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
         return equation.outvars[0].aval.size * depth
-    # A loop or a branch does not hand its inputs straight on, so the image may reach any of them.
-    inputs = repeat(True) if equation.primitive.name in ("scan", "while", "cond") else from_image
     inner = jax.extend.core.jaxprs_in_params(equation.params)
-    repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-    return repeats * sum(_macs(*each) for jaxpr in inner for each in _downstream(jaxpr, inputs))
+    counts = [sum(map(_macs, jaxpr.eqns)) for jaxpr in inner]
+    if equation.primitive.name == "cond":
+        return max(counts)
+    return sum(counts) * (equation.params["length"] if equation.primitive.name == "scan" else 1)

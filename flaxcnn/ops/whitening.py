@@ -21,7 +21,7 @@ def on_whitened_patches(kernel: jax.Array) -> jax.Array:
     """The kernel that does to raw patches what this one does to whitened ones."""
     size, _, channels, features = kernel.shape
     filters = kernel.reshape(-1, features)
-    # As a matrix product it would be rounded to TF32 on a GPU.
+    # As a matrix product it would be rounded to TF32 on a GPU, and counted among each image's MACs.
     whitened = (filters * _whitening(size, channels)[..., None]).sum(axis=1)
     return whitened.reshape(kernel.shape)
 

@@ -1,20 +1,22 @@
 """The process's allocator, and how much memory it has used."""
 
 import ctypes
+import itertools
 import mmap
 import platform
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import psutil
 
 from flaxcnn import host
 
-# When memory is short, a process may outgrow what it is known to need by this factor.
-SLACK = 1.25
-WATCH_SECONDS = 0.05
+# A process may hold a little more than it is known to need, within these shares of its limit.
+SLACK, LEAST_SHARE, MOST_SHARE = 1.25, 0.5, 0.9
+LOOKS_PER_SECOND = 20
 
 
 def keep_freed_memory() -> None:
@@ -39,27 +41,32 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
 
 
 def release_stranded_memory() -> None:
-    """Give back what glibc has kept, whenever the process grows past half of what it could have.
+    """Give back what glibc has kept, whenever the process holds over half of what it could have.
 
     A step's working memory is one block. When a small allocation lands at its edge, the next step's
     no longer fits there and goes to new memory. A run can so come to hold five or more blocks.
     They are kept while there is room, because a later step may use one without faulting it in.
     """
     if platform.libc_ver()[0] == "glibc":
-        threading.Thread(target=_trim_on_growth, name="flaxcnn-memory", daemon=True).start()
+        threading.Thread(target=_trim_when_short, name="flaxcnn-memory", daemon=True).start()
 
 
-def _trim_on_growth() -> None:
+def _trim_when_short() -> None:
     """A process grows within a step, so the block in use is spared and the old one goes early."""
     libc, process = ctypes.CDLL(None), psutil.Process()
     needed = held = 0
-    while True:
-        time.sleep(WATCH_SECONDS)
-        before, held = held, process.memory_info().rss
-        if held > max(before, SLACK * needed) and held > host.memory_limit() / 2:
-            libc.malloc_trim(ctypes.c_size_t(0))
-            _ask_for_huge_pages(libc)
-            needed = max(needed, process.memory_info().rss)
+    for look in itertools.count():
+        time.sleep(1 / LOOKS_PER_SECOND)
+        with suppress(OSError):  # Such as a moment with too many open files.
+            before, held = held, process.memory_info().rss
+            # The limit is slower to read, and falls only as other processes grow.
+            if held <= before and look % LOOKS_PER_SECOND:
+                continue
+            limit = host.memory_limit()
+            if held > min(max(SLACK * needed, LEAST_SHARE * limit), MOST_SHARE * limit):
+                libc.malloc_trim(ctypes.c_size_t(0))
+                _ask_for_huge_pages(libc)
+                needed = max(needed, process.memory_info().rss)
 
 
 def peak_bytes(device: Any) -> int:

@@ -70,29 +70,40 @@ def test_whitening_adds_no_work_per_image():
     assert layers["backbone/stage1.conv0"].macs == 32 * 32 * 27 * 32
 
 
-def through_factors(x, left, right):
-    return x @ (left @ right)
+class Factored(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        left = self.param("left", nn.initializers.orthogonal(), (3, 7))
+        return x @ (left @ self.param("right", nn.initializers.normal(), (7, 3))), None
 
 
-def three_times(x, left, right):
-    kernel = left @ right
-    return jax.lax.scan(lambda y, _: (y @ kernel + x, None), jax.numpy.ones(x.shape), length=3)[0]
+Stacked = nn.scan(Factored, variable_axes={"params": 0}, split_rngs={"params": True}, length=5)
+
+
+def either(x):
+    return jax.lax.cond(x.sum() > 0, lambda: x @ np.ones((3, 3)), lambda: x @ np.eye(3))
 
 
 @pytest.mark.parametrize(
-    ("layer", "products"),
-    [(through_factors, 1), (jax.jit(through_factors), 1), (jax.jit(three_times), 3)],
+    ("layer", "per_pixel"),
+    [
+        (lambda x: Factored()(x)[0], 9),
+        (lambda x: Stacked()(x, None)[0], 5 * 9),
+        (lambda x: nn.WeightNorm(nn.Conv(3, (3, 3)))(x), 81),
+        (lambda x: nn.SpectralNorm(nn.Dense(3))(x, update_stats=False), 9),
+        (lambda x: nn.ConvTranspose(3, (2, 2), (2, 2))(x), 4 * 9),
+        (either, 9),
+    ],
 )
-def test_products_of_weights_alone_are_not_counted(monkeypatch, layer, products):
-    class Factored(nn.Module):
+def test_a_registered_model_counts_only_the_work_of_each_image(monkeypatch, layer, per_pixel):
+    class Mine(nn.Module):
         @nn.compact
         def __call__(self, x):
-            left = self.param("left", nn.initializers.orthogonal(), (3, 7))
-            return layer(x, left, self.param("right", nn.initializers.normal(), (7, 3)))
+            return layer(x)
 
-    monkeypatch.setitem(registry.REGISTERED, "mine", Factored)
+    monkeypatch.setitem(registry.REGISTERED, "mine", Mine)
     head = 3 * 10
-    assert costs.measure(spec("mine")).macs == products * 32 * 32 * 3 * 3 + head
+    assert costs.measure(spec("mine")).macs == 32 * 32 * per_pixel + head
 
 
 def test_switches_change_the_layers():
