@@ -2,14 +2,24 @@
 
 import math
 import os
+from contextlib import AbstractContextManager
 
 import proclimits
 import psutil
+import threadpoolctl
 
 
 def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, math.ceil(proclimits.get_cpu_limit() or cores or 1))
+
+
+def one_blas_thread() -> AbstractContextManager:
+    """For NumPy's eigenvectors and small products.
+
+    Their threads meet very often and spin while they wait, so one busy core stalls them all.
+    """
+    return threadpoolctl.threadpool_limits(1, "blas")
 
 
 def memory_limit() -> int:

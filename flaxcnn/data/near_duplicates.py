@@ -8,8 +8,8 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
+from flaxcnn import host
 from flaxcnn.data import overlay, split
 from flaxcnn.data.budget import in_threads
 from flaxcnn.data.dataset import Images
@@ -36,8 +36,7 @@ _AT_ONCE = 256
 
 def find_groups(thumbnails: Images) -> np.ndarray:
     """A number for each image, which its copies share. The order of the images breaks ties."""
-    # The products are small, so BLAS's own threads would only spin.
-    with threadpool_limits(1, "blas"):
+    with host.one_blas_thread():
         return _search(thumbnails)
 
 

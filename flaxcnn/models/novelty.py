@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flaxcnn import host
+
 # The share of ordinary images that pass the threshold.
 FALSE_ALARMS = 0.02
 MOST_DIRECTIONS = 64
@@ -32,7 +34,8 @@ class Novelty:
         mean = rows.mean(axis=0)
         rows -= mean
         count = min(MOST_DIRECTIONS, len(rows) // IMAGES_PER_DIRECTION, rows.shape[1] // 4)
-        variances, weights = (x[..., ::-1][..., :count] for x in np.linalg.eigh(rows @ rows.T))
+        with host.one_blas_thread():
+            variances, weights = (x[..., ::-1][..., :count] for x in np.linalg.eigh(rows @ rows.T))
         # A squared weight is one image's share of the variance along a direction.
         is_shared = (weights**2).max(axis=0) <= LARGEST_SHARE_OF_ONE
         novelty = cls(mean, _unit(weights[:, is_shared & (variances > 1e-5)].T @ rows))
