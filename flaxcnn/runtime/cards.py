@@ -78,8 +78,7 @@ class AbsentCards(Devices):
         return self.share_out(np.concatenate(pieces, axis), axis)
 
     def compiler_options(self, runs_once: bool) -> dict[str, Any]:
-        # Autotuning times kernels on the card.
-        return super().compiler_options(runs_once) | compiler.QUICK_TO_COMPILE["gpu"]
+        return super().compiler_options(runs_once) | compiler.known(compiler.NEVER_RUN)
 
 
 @contextmanager

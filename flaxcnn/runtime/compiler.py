@@ -17,6 +17,11 @@ QUICK_TO_COMPILE = {
     "cpu": {"xla_backend_optimization_level": 0},
     "gpu": {"xla_gpu_autotune_level": 0},
 }
+# For an absent card. Autotuning needs one, and better machine code changes no kernel or buffer.
+NEVER_RUN = QUICK_TO_COMPILE["gpu"] | {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
 # XLA's own list, and convolutions.
 CAPTURED = (
     "FUSION",
@@ -36,6 +41,10 @@ def options(platform: str, runtime: RuntimeConfig, runs_once: bool = False) -> d
         wanted = _gpu_options(runtime)
     if runs_once:
         wanted |= QUICK_TO_COMPILE.get(platform, {})
+    return known(wanted)
+
+
+def known(wanted: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in wanted.items() if is_known(name, value)}
 
 
