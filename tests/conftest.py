@@ -10,6 +10,8 @@ from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+# The workers inherit this. They fill the cores, so NumPy's and PyTorch's threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

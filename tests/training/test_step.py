@@ -115,6 +115,7 @@ def test_how_a_step_runs_does_not_change_its_result(change):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize(("name", "depth"), [("hybrid", 0.1), ("swift_v2", 1)])
 def test_tuned_and_plain_agree_through_gates_and_whitening(name, depth):
     model = {"model.name": name, "model.depth": depth, "optimizer.learning_rate": 0.01}
@@ -122,6 +123,7 @@ def test_tuned_and_plain_agree_through_gates_and_whitening(name, depth):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimized")
 def test_a_gpu_s_forms_agree_with_the_plain_ones_through_a_resnet():
     resnet = {"model.name": "resnet18", "model.depth": 0.1, "optimizer.learning_rate": 0.001}
     forms = {"runtime.forms": tuple(sorted(ACCELERATOR))}
@@ -212,6 +214,7 @@ def test_average_of_the_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimized")
 def test_resize_schedule_ends_at_full_size():
     setup = helpers.prepare(
         {
