@@ -15,9 +15,9 @@ def core_count() -> int:
 
 
 def one_blas_thread() -> AbstractContextManager:
-    """For NumPy's eigenvectors and small products.
+    """Keep NumPy to one thread, for eigenvectors and small products.
 
-    Their threads meet very often and spin while they wait, so one busy core stalls them all.
+    In such work its threads wait for each other very often, so one busy core stalls them all.
     """
     return threadpoolctl.threadpool_limits(1, "blas")
 
