@@ -17,7 +17,7 @@ from flaxcnn.ops.cpu.codegen.control import Index, groups, loop, smaller, when, 
 from flaxcnn.ops.cpu.codegen.kernel import Kernel
 from flaxcnn.ops.cpu.codegen.target import Target
 from flaxcnn.ops.cpu.codegen.vector import Accumulator, Span, Vector, lanes, where, whole_vector
-from flaxcnn.ops.cpu.codegen.view import View
+from flaxcnn.ops.cpu.codegen.view import CACHE_LINE, View
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,17 @@ class Product:
                 yield whole, total % self.rows
 
     def tile(
-        self, left: View, right: View, steps: Index, rows: int, vectors: int
+        self, left: View, right: View, steps: Index, rows: int, vectors: int, is_far: bool = False
     ) -> list[list[Vector]]:
-        """Multiply words [rows, steps] by words [steps, width]. Gives the vectors of each row."""
+        """Multiply words [rows, steps] by words [steps, width]. Gives the vectors of each row.
+
+        If the left operand `is_far` from the core, each step prefetches some of a later tile's.
+        """
         totals = [[Accumulator() for _ in range(vectors)] for _ in range(rows)]
         for step in loop(0, steps):
             factors = [right[step].load(Span(n * self.lanes, self.lanes)) for n in range(vectors)]
+            if is_far:
+                self._prefetch_rows(left, step)
             for row, row_totals in enumerate(totals):
                 word = left[row].broadcast(step)
                 for total, factor in zip(row_totals, factors, strict=True):
@@ -115,6 +120,13 @@ class Product:
                     else:
                         total.add(word * factor)
         return [[total.get() for total in row_totals] for row_totals in totals]
+
+    def _prefetch_rows(self, left: View, step: Index) -> None:
+        between_rows, between_steps = left.strides
+        if between_rows < between_steps:
+            left[0, step].prefetch(2 * CACHE_LINE)
+        else:
+            left.prefetch(self.rows * (between_rows + step * between_steps))
 
     def _spans(self, panel: Index, width: int) -> list[Span]:
         starts = range(0, width, self.lanes)

@@ -125,7 +125,7 @@ class Prefetcher:
         arrays, piece, pieces = stretch
         self._streams = []
         for array in {view.pointer: view for view in arrays}.values():
-            size = array.shape[0] * array.strides[0]
+            size = array.bytes
             lines = math.ceil(size / pieces / steps / CACHE_LINE)
             self._streams.append((array, piece * size // pieces, lines))
 

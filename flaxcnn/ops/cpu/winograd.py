@@ -29,6 +29,8 @@ from flaxcnn.ops.cpu.winograd_weights import WeightReader
 # weights it transforms them again for each chunk, which is then large enough to repay that.
 KEPT_WEIGHT_BYTES, FEW_TILES, MANY_TILES = 3 * 2**20, 24, 132
 GRADIENT_TILES = 64
+# More transformed tiles than this outgrow a core's own cache, and every panel fetches them again.
+NEAR_TILE_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class Winograd:
         left = k.scratch(points, chunks.largest, padded_to_vectors(inputs), dtype=product.dtype)
         right = k.scratch(own_panels if keeps_weights else 1, points, depth, product.width)
         results = k.scratch(points, chunks.largest, product.width)
+        is_far = left.bytes > NEAR_TILE_BYTES
         of_inputs = TileReader(k, tiles, source, matrices.inputs)
         of_weights = WeightReader(k, weights, product, matrices.weights, turned)
 
@@ -126,7 +129,9 @@ class Winograd:
                         done = ((panel - first_panel) * points + point) * row_tiles
                         ahead.step(done + row // product.rows)
                         rows = left[point].starting_at(row).as_words()
-                        tile = product.tile(rows, factors[point], depth, height, len(columns))
+                        tile = product.tile(
+                            rows, factors[point], depth, height, len(columns), is_far
+                        )
                         store_tile(results[point].starting_at(row), tile)
                 for row in loop(0, count):
                     for at, span in each_vector(columns):
@@ -152,6 +157,7 @@ class Winograd:
             left = product.by_step(k, points, chunks.largest, padded_to_vectors(inputs))
             right = product.by_step(k, own_panels, points, chunks.largest, product.width)
             results = k.scratch(points, inputs, product.width)
+            is_far = left.bytes > NEAR_TILE_BYTES
             of_inputs = TileReader(k, tiles, source, matrices.inputs, product.pairing)
             of_outputs = TileReader(k, tiles, gradient, matrices.outputs, product.pairing)
 
@@ -181,7 +187,7 @@ class Winograd:
                             ahead.step(done + row // product.rows)
                             rows = left[point].transposed().starting_at(row)
                             factors = right[panel - first_panel, point]
-                            tile = product.tile(rows, factors, depth, height, len(columns))
+                            tile = product.tile(rows, factors, depth, height, len(columns), is_far)
                             store_tile(results[point].starting_at(row), tile)
                     for channel in loop(0, inputs):
                         for at, span in each_vector(columns):

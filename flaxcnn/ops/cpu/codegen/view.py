@@ -42,6 +42,10 @@ class View:
         strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(pointer, dtype, shape, strides)
 
+    @property
+    def bytes(self) -> int:
+        return self.shape[0] * self.strides[0]
+
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> "View":
         indices = indices if isinstance(indices, tuple) else (indices,)
         offset, used = self.offset, len(indices)
