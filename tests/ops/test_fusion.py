@@ -15,6 +15,7 @@ import pytest
 from flaxcnn.config import RuntimeConfig
 from flaxcnn.ops import lowering
 from flaxcnn.ops.cpu import support
+from flaxcnn.ops.cpu.codegen import compiler
 from flaxcnn.ops.cpu.fusion import run_fused
 from flaxcnn.runtime.devices import Devices
 from tests.ops.checks import assert_close, normal, value_and_gradients
@@ -145,6 +146,22 @@ def test_packed_weights_give_the_same_bits():
     np.testing.assert_array_equal(infer(variables, packed), expected)
     assert len(packed) == 1
     np.testing.assert_array_equal(infer(jax.tree.map(jnp.zeros_like, variables), packed), expected)
+
+
+def test_a_kernel_is_compiled_only_for_a_program_that_runs_it(monkeypatch):
+    layer, images = nn.Conv(13, (1, 3)), normal(2, 3, 5, 11, 7)
+    variables, loaded, load = layer.init(jax.random.key(0), images[0]), [], compiler.load
+    monkeypatch.setattr(compiler, "load", lambda *given: loaded.append(given[-1]) or load(*given))
+
+    def fused(images):
+        return run_fused(partial(layer.apply, variables, images), training=False)
+
+    assert jax.jit(lambda images: fused(images).ndim)(images[0]) == 4
+    assert not loaded
+    with jax.disable_jit():
+        assert_close([fused(images[0, :1])], [layer.apply(variables, images[0, :1])], bound=1e-5)
+    assert_close([jax.vmap(fused)(images)], [layer.apply(variables, images)], bound=1e-5)
+    assert sum("direct" in symbol for symbol in loaded) == 2
 
 
 class Branching(nn.Module):

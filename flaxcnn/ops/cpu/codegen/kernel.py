@@ -69,7 +69,7 @@ class Kernel:
 
 @contextmanager
 def kernel(name: str, target: Target, tasks: int) -> Iterator[Kernel]:
-    """Write a kernel, and on leaving the block compile it and add its call to the JAX program."""
+    """Write a kernel, and on leaving the block add its call to the JAX program."""
     function, written = Function(target), Kernel(target, tasks)
     with writing(function):
         yield written
