@@ -12,6 +12,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # The workers inherit this. They fill the cores, so NumPy's and PyTorch's threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests compile many programs and hardly run them. XLA still makes the same fusions and buffers.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,8 +45,9 @@ def run_copy(finished_run, tmp_path):
 
 
 @pytest.fixture
-def unoptimized():
-    """For tests that compile many programs and hardly run them: it halves their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+def optimized(monkeypatch):
+    """Compile as users do."""
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

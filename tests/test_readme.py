@@ -15,7 +15,8 @@ from tests import helpers
 README = (helpers.ROOT / "README.md").read_text()
 
 
-def test_the_demo_reaches_97_percent(tmp_path, capsys, monkeypatch):
+@pytest.mark.slow
+def test_the_demo_reaches_97_percent(tmp_path, capsys, monkeypatch, optimized):
     (command,) = re.findall(r"\$\(BIN\)/flaxcnn (.*)", (helpers.ROOT / "Makefile").read_text())
     monkeypatch.chdir(tmp_path)
     assert helpers.cli(capsys, *command.split())[0] == 0

@@ -15,7 +15,7 @@ from tests import helpers
 pytestmark = pytest.mark.slow
 
 
-def test_the_tutorial_survives_a_kill_bit_for_bit(tmp_path):
+def test_the_tutorial_survives_a_kill_bit_for_bit(tmp_path, optimized):
     page = (helpers.ROOT / "docs/tutorial.md").read_text()
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
 

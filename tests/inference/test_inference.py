@@ -125,7 +125,7 @@ def test_profile(tmp_path):
 
 
 @pytest.mark.parametrize("name", helpers.DISTINCT_MODELS)
-def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys, unoptimized):
+def test_every_model_agrees_with_onnxruntime(name, tmp_path, capsys):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("jax2onnx")
     # The deepest ResNets differ from ResNet-50 only in repeating its block.

@@ -16,8 +16,6 @@ from flaxcnn.models.spec import ModelSpec
 from flaxcnn.runtime.devices import Devices
 from tests.helpers import random_variables, relative_error
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 
 def spec(name, classes=10, side=32, **options):
     options = registry.with_defaults(ModelConfig(name, **options))

@@ -94,7 +94,6 @@ def test_frozen_layers_keep_their_weights_and_statistics(finished_run, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimized")
 def test_cached_features_give_the_same_head_as_running_the_backbone(tmp_path, monkeypatch):
     small = {
         "model.name": "vgg",
@@ -250,7 +249,6 @@ def test_a_run_brings_its_network_to_another_config(finished_run):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("theirs", ["mobilenetv3_small_050", "convnext_atto"])
 def test_finetune_needs_only_the_weights(theirs, tmp_path, capsys):
     timm = pytest.importorskip("timm")

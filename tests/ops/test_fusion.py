@@ -22,7 +22,7 @@ from tests.ops.checks import assert_close, normal, value_and_gradients
 
 
 @pytest.fixture(autouse=True)
-def on_a_cpu(unoptimized):
+def on_a_cpu():
     if jax.default_backend() != "cpu":
         pytest.skip("needs a CPU backend")
 

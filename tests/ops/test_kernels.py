@@ -22,8 +22,6 @@ from flaxcnn.ops.cpu.fusion import run_fused
 from flaxcnn.ops.cpu.winograd import Winograd
 from tests.ops.checks import BOUNDS, assert_close, in_float64, normal, value_and_gradients
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 HOST = host_target()
 # LLVM runs any processor's lanes and tiles on this one. An odd count of workers cuts work unevenly.
 TARGETS = {

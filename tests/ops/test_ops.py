@@ -53,7 +53,6 @@ def test_max_pool_matches_pytorch_even_on_ties(lowering, size, stride, padding, 
     assert "scatter" not in program
 
 
-@pytest.mark.usefixtures("unoptimized")
 @settings(max_examples=12)
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 9), st.integers(1, 9), st.booleans())
 def test_a_gpu_s_windows_match_the_plain_ones_at_any_size(size, stride, height, width, is_padded):

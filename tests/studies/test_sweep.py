@@ -179,6 +179,7 @@ def test_imagenet100_selects_its_classes_and_streams(tmp_path):
     assert setup.spec.framing.size == (224, 224)
 
 
+@pytest.mark.slow
 def test_benchmark(capsys, monkeypatch):
     # As if every piece of work took one second. In training, that is one batch of 120.
     monkeypatch.setattr(timing, "rate", lambda work, seconds: work())

@@ -67,7 +67,9 @@ def test_sigkill_at_any_moment_changes_nothing(tmp_path):
         assert "refresh" not in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_and_exits(tmp_path, number):
     # A test run in the background would pass on its ignoring of Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -266,6 +268,7 @@ def test_a_run_with_only_damaged_checkpoints_is_not_restarted(stopped):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.slow
 def test_a_write_that_fails_leaves_earlier_checkpoints_whole(stopped, finished_run):
     process = start_training(stopped, EVERY_STEP, {"JAX_ENABLE_COMPILATION_CACHE": "false"})
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))

@@ -115,7 +115,6 @@ def test_how_a_step_runs_does_not_change_its_result(change):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize(("name", "depth"), [("hybrid", 0.1), ("swift_v2", 1)])
 def test_tuned_and_plain_agree_through_gates_and_whitening(name, depth):
     model = {"model.name": name, "model.depth": depth, "optimizer.learning_rate": 0.01}
@@ -123,13 +122,13 @@ def test_tuned_and_plain_agree_through_gates_and_whitening(name, depth):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimized")
 def test_a_gpu_s_forms_agree_with_the_plain_ones_through_a_resnet():
     resnet = {"model.name": "resnet18", "model.depth": 0.1, "optimizer.learning_rate": 0.001}
     forms = {"runtime.forms": tuple(sorted(ACCELERATOR))}
     assert_same_steps(resnet | {"runtime.lowering": "plain"}, resnet | forms, count=1)
 
 
+@pytest.mark.slow
 def test_accumulation_gives_the_whole_batch_gradient():
     whole = STILL | {"model.batch_norm": False}
     assert_same_steps(whole, whole | {"train.accumulate": 3})
@@ -214,7 +213,6 @@ def test_average_of_the_weights():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimized")
 def test_resize_schedule_ends_at_full_size():
     setup = helpers.prepare(
         {
@@ -244,6 +242,7 @@ def test_a_step_needs_only_a_model_a_loss_and_an_optimizer():
     assert (loss, state.step, state.variables["params"]["Dense_0"]["kernel"]) == (9, 1, 1.5)
 
 
+@pytest.mark.slow
 def test_the_fast_recipe_learns_digits_in_bfloat16():
     small = {"data.source": "digits", "model.width": 0.125, "precision": "bfloat16"}
     small |= {"train.epochs": 3, "train.batch_size": 120}

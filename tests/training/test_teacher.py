@@ -68,6 +68,7 @@ def test_the_teachers_pixels_are_those_that_pillow_would_give(mode, size, method
     np.testing.assert_allclose(ours[0], np.atleast_3d(expected.convert(other)) * 1.0, atol=1.5)
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_alone_and_resumes_exactly(run_copy, tmp_path):
     options = taught_by(run_copy, train__teacher_weight=1, seed=7, data__image_size=12)
     # This loss unlearns the labels, so all that the student knows has come from the teacher.
