@@ -9,7 +9,7 @@ from importlib import resources
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from flaxcnn.ops.cpu.codegen import compiler
 from flaxcnn.ops.cpu.codegen.function import Function
@@ -52,6 +52,7 @@ _with_handler.def_abstract_eval(lambda operand, handler: operand)
 _with_handler.def_impl(lambda operand, handler: handler.register(operand))
 mlir.register_lowering(_with_handler, lambda _, operand, handler: [handler.register(operand)])
 batching.defvectorized(_with_handler)
+ad.defjvp(_with_handler, lambda tangent, operand, handler: tangent)
 
 
 def call(
