@@ -207,11 +207,11 @@ def test_alternating_flips_show_both_sides_of_every_image_in_two_epochs():
 
 
 @pytest.mark.slow
-def test_a_fourth_band_is_augmented_as_a_grey_image_beside_the_colours():
+def test_a_fourth_band_is_augmented_as_a_grey_image_beside_the_colours(optimized):
+    # Unoptimised, the three programs round a pixel halfway between two levels differently.
     images = noise(32, 12, 12, 4)
     whole, colours, band = (run(x, EVERYTHING).images for x in (images, *np.split(images, [3], 3)))
-    # A resized pixel that is halfway between two levels may round either way.
-    assert np.mean(abs(whole - np.concatenate([colours, band], axis=-1)) < 1e-3) > 0.999
+    np.testing.assert_allclose(whole, np.concatenate([colours, band], axis=-1), atol=1e-3)
 
 
 def test_trivial_augment_is_the_same_with_and_without_branches():

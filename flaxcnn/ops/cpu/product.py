@@ -105,7 +105,7 @@ class Product:
     ) -> list[list[Vector]]:
         """Multiply words [rows, steps] by words [steps, width]. Gives the vectors of each row.
 
-        If the left operand `is_far` from the core, each step prefetches some of a later tile's.
+        `is_far` means that `left` outgrows the core's cache, so later tiles' rows are prefetched.
         """
         totals = [[Accumulator() for _ in range(vectors)] for _ in range(rows)]
         for step in loop(0, steps):
@@ -123,7 +123,7 @@ class Product:
 
     def _prefetch_rows(self, left: View, step: Index) -> None:
         between_rows, between_steps = left.strides
-        if between_rows < between_steps:
+        if between_rows < between_steps:  # Transposed: later rows lie beside this step's.
             left[0, step].prefetch(2 * CACHE_LINE)
         else:
             left.prefetch(self.rows * (between_rows + step * between_steps))
