@@ -17,6 +17,7 @@ from flaxcnn.errors import UserError
 from flaxcnn.models import registry
 from flaxcnn.runs import Run, claim
 from flaxcnn.runs.provenance import find_pretrained, following_weights, split_seed_for
+from flaxcnn.studies.distinct import check_overrides
 from flaxcnn.studies.study import Row, Study
 from flaxcnn.tasks import TASKS, task_named
 from flaxcnn.training.selection import chooses_an_epoch
@@ -71,13 +72,17 @@ def plan(
     trials: list[Trial] = []
     records: dict[Any, dict[str, Any]] = {}
     # All of a sweep reads and splits its data as its first runs did.
-    stored = (run for name in names for run in _runs_in(workdir / name).values())
-    if rules := min((run.kept().rules for run in stored if claim.has_work(run)), default=None):
-        overrides = {"data.rules": rules} | overrides
-    for row in study.rows:
-        if only and not fnmatch.fnmatchcase(row.name, only):
-            continue
-        config = validate(load_config(row.config, {**row.overrides, **overrides}))
+    runs = (run for name in names for run in _runs_in(workdir / name).values())
+    stored = [run for run in runs if claim.has_work(run)]
+    kept = {"data.rules": min(run.kept().rules for run in stored)} if stored else {}
+    rows = [row for row in study.rows if fnmatch.fnmatchcase(row.name, only or "*")]
+    configs = {
+        row.name: validate(load_config(row.config, {**row.overrides, **kept, **overrides}))
+        for row in rows
+    }
+    check_overrides(study, configs, overrides, [validate(run.config()) for run in stored])
+    for row in rows:
+        config = configs[row.name]
         if study.kind == "select" and config.data.validation_fraction is None:
             raise UserError("This study picks a winner, so it needs data.validation_fraction.")
         if (scored := {"clean_train_top1", "gap"} & set(study.measures)) and (

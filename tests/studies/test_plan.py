@@ -1,0 +1,52 @@
+"""What a sweep refuses, repeats and reports. Nothing here trains."""
+
+import dataclasses
+
+import pytest
+
+from flaxcnn import UserError
+from flaxcnn.studies.study import Row, Study, load_study
+from flaxcnn.studies.trials import plan
+from flaxcnn.training.setup import Setup
+from tests import helpers
+
+RATE = "optimizer.learning_rate"
+ONE = Study("", [Row("a", "digits", helpers.TINY)], ["top1"], seeds=1)
+RATES = Study("", [Row(f"r{r}", "digits", helpers.TINY | {RATE: r}) for r in (0.01, 0.1)])
+
+
+def begin(trial):
+    """Leave what a run has after its first epoch."""
+    trial.run.path.mkdir(parents=True)
+    trial.run.write_json("run", Setup.prepare(trial.config).record(trial.row.name))
+    trial.run.write_json("config", dataclasses.asdict(trial.config))
+    trial.run.write_history([{"epoch": 1}])
+
+
+@pytest.mark.parametrize(
+    ("study", "key", "value", "only", "row"),
+    [
+        ("grid", "train.batch_size", 32, "batch64_rate0.1_*", "batch64_rate0.1_"),
+        ("depth", "model.width", 0.25, "wide", "wide"),
+        ("main", "model.name", "vgg", "cifar10_resnet*", "cifar10_resnet18"),
+    ],
+)
+def test_an_override_may_not_erase_what_rows_vary(study, key, value, only, row, tmp_path):
+    with pytest.raises(UserError, match=f"{key} erases .* {row}"):
+        plan(load_study(study), tmp_path, {key: value}, 1, only)
+
+
+def test_a_sweep_that_began_with_such_an_override_resumes(tmp_path, capsys):
+    alone = dataclasses.replace(RATES, rows=RATES.rows[:1])
+    begin(*plan(alone, tmp_path, {RATE: 0.05}, 1, None))
+    assert len(plan(RATES, tmp_path, {RATE: 0.05}, 1, None)) == 2
+    assert "same config: r0.01, r0.1" in capsys.readouterr().err
+    with pytest.raises(UserError, match="erases"):
+        plan(RATES, tmp_path, {RATE: 0.2}, 1, "r0.1")
+
+
+@pytest.mark.parametrize("name", ["main", "regularization", "depth", "ablation"])
+def test_one_small_data_set_may_stand_in_for_a_studys_own(name, tmp_path):
+    study = load_study(name)
+    small = {"data.source": "cifar100", "data.image_size": 8, "train.epochs": 2}
+    assert len(plan(study, tmp_path, small, 1, None)) == len(study.rows)
