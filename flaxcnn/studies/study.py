@@ -1,19 +1,21 @@
 """What a file in configs/studies describes: rows of a table, each a config."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from flaxcnn.config import AugmentConfig
 from flaxcnn.config_files import run_config_file
 
 Kind = Literal["train", "select", "measure"]
 
+# Every augmentation is off at False, 0 or None. `alternate_flip` does nothing without `flip`, and
+# stored runs hold their recipe's value of it.
 NO_AUGMENTATION = {
-    "augment.flip": False,
-    "augment.crop_padding": 0,
-    "augment.color_jitter": 0.0,
-    "augment.rotation": 0.0,
+    f"augment.{option.name}": type(option.default)()
+    for option in fields(AugmentConfig)
+    if option.name != "alternate_flip"
 }
 
 

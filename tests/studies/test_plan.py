@@ -50,3 +50,12 @@ def test_one_small_data_set_may_stand_in_for_a_studys_own(name, tmp_path):
     study = load_study(name)
     small = {"data.source": "cifar100", "data.image_size": 8, "train.epochs": 2}
     assert len(plan(study, tmp_path, small, 1, None)) == len(study.rows)
+
+
+def test_the_row_without_augmentation_has_none_on_any_recipe(tmp_path):
+    heavy = {"trivial": True, "mixup": 0.2, "cutmix": 1.0, "resized_crop": 0.5, "erasing": 0.1}
+    study = load_study("ablation").starting_from(
+        "cifar100_hybrid", {f"augment.{name}": value for name, value in heavy.items()}
+    )
+    (trial,) = plan(study, tmp_path, {}, 1, "no_augmentation")
+    assert not any(dataclasses.astuple(trial.config.augment))
