@@ -97,7 +97,7 @@ def record_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = _data_differences(old["data"], new["data"])
     if not changes and old["model"] != new["model"]:
         return [f"the model was {old['model']} and is now {new['model']}"]
-    if not changes and old.get("teacher") != new.get("teacher"):
+    if not changes and len({old.get("teacher"), new.get("teacher")} - {None}) > 1:
         return ["the weights in train.teacher differ"]
     modules = old.get("module"), new.get("module")
     if (

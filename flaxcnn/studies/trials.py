@@ -16,7 +16,12 @@ from flaxcnn.data import sources
 from flaxcnn.errors import UserError
 from flaxcnn.models import registry
 from flaxcnn.runs import Run, claim
-from flaxcnn.runs.provenance import find_pretrained, following_weights, split_seed_for
+from flaxcnn.runs.provenance import (
+    find_pretrained,
+    following_weights,
+    recorded_source,
+    split_seed_for,
+)
 from flaxcnn.studies.distinct import check_overrides
 from flaxcnn.studies.study import Row, Study
 from flaxcnn.tasks import TASKS, task_named
@@ -116,9 +121,10 @@ def _plan_row(
     try:
         pretrained = find_pretrained(options, resuming=bool(begun))
         teacher = Teacher.named_in(config)
-        is_at_hand = sources.exists(config.data.source)
+        can_prepare = True
     except UserError:  # Another row may yet make the weights. If not, training will say so.
-        pretrained, teacher, is_at_hand = None, None, False
+        pretrained, teacher = None, None
+        can_prepare = bool(begun and begun.is_finished())
     # One split for all seeds, so that their spread is that of training alone.
     split_seed = split_seed_for(config, teacher, pretrained)
     if begun and config.data.split_seed is None:
@@ -132,8 +138,13 @@ def _plan_row(
     for seed, run in runs.items():
         claim.check_folder(run, dataclasses.replace(config, seed=seed))
     sets_aside = config.task, chooses_an_epoch(config.train), config.train.calibrate
-    key = data, sets_aside, network_of(options), (pretrained or teacher) and row.name
-    if earlier and is_at_hand and key not in records:
+    key = (
+        data,
+        sets_aside,
+        network_of(options),
+        (options.pretrained or config.train.teacher) and row.name,
+    )
+    if earlier and can_prepare and key not in records and not _is_lost(data.source, earlier):
         records[key] = Setup.prepare(config, begun).record(row.name)
     record = records.get(key)
     for run in filter(claim.has_work, runs.values()):
@@ -142,6 +153,19 @@ def _plan_row(
         ):
             raise UserError(f"{run.path} is out of date: {'; '.join(changes)}. {claim.ELSEWHERE}")
     return [Trial(row, dataclasses.replace(config, seed=s), runs[s], record) for s in planned]
+
+
+def _is_lost(source: str, runs: dict[int, Run]) -> bool:
+    """Whether `source` is the runs' own and has gone. Any other missing path is a mistake."""
+    if sources.exists(source):
+        return False
+    stored = [_read_note(run) for run in runs.values()]
+    stored += [_facts(run) for run in runs.values() if claim.has_work(run)]
+    return any(
+        source == each["config"]["data"]["source"]
+        or (each.get("record") and recorded_source(source) == each["record"]["data"]["source"])
+        for each in filter(None, stored)
+    )
 
 
 def network_of(options: ModelConfig) -> ModelConfig:
@@ -216,9 +240,12 @@ def _read_note(run: Run) -> Outcome | None:
 
 def _read_outcome(run: Run) -> Outcome | None:
     if run.is_finished():
-        facts = {"config": run.config(), "record": run.record(), "history": run.history()}
-        return facts | (run.summary() or {})
+        return _facts(run) | (run.summary() or {})
     return _read_note(run)
+
+
+def _facts(run: Run) -> Outcome:
+    return {"config": run.config(), "record": run.record(), "history": run.history()}
 
 
 def _differences(old: Outcome, new: Outcome) -> list[str]:

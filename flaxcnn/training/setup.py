@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from flaxcnn import effects
+from flaxcnn import effects, files
 from flaxcnn.config import Config, ModelConfig
 from flaxcnn.data.crops import Crops
 from flaxcnn.data.dataset import NO_DIGESTS, Dataset, Images, Kept
@@ -76,7 +76,10 @@ class Setup:
     def prepare(
         cls, config: Config, begun: Run | None = None, custom: Custom = NOTHING_CUSTOM
     ) -> "Setup":
-        """A run that has `begun` keeps its split, whatever has become of its pretrained weights."""
+        """A run that has `begun` keeps its split, whatever has become of its pretrained weights.
+
+        A finished one needs neither those nor its teacher, so that its data can still be checked.
+        """
         config = provenance.following_weights(config, begun)
         options, train = registry.with_defaults(config.model), config.train
         task_class = task_named(config.task)
@@ -92,11 +95,14 @@ class Setup:
         devices = Devices.choose(
             config.precision, config.runtime, train.batch_size, train.accumulate
         )
-        pretrained = provenance.find_pretrained(options, resuming=not is_new)
-        teacher = Teacher.named_in(config)
-        split_seed = provenance.split_seed_for(config, teacher, pretrained)
+        pretrained, start = _starting_weights(options, begun)
+        if begun and begun.is_finished() and not files.local_path(train.teacher or ".").exists():
+            teacher, split_seed = None, begun.record()["data"]["split_seed"]
+        else:
+            teacher = Teacher.named_in(config)
+            split_seed = provenance.split_seed_for(config, teacher, pretrained)
         # A student's record also lists its teacher's images, which must not change its split.
-        seen = begun.trained_on() if begun and not teacher else provenance.seen_by(pretrained)
+        seen = begun.trained_on() if begun and not train.teacher else provenance.seen_by(pretrained)
         kept = begun.kept() if begun else None
         dataset = _load(config, custom, pretrained, split_seed, seen.digests, kept)
         task = task_class(dataset.classes)
@@ -124,7 +130,7 @@ class Setup:
             split_seed,
             seen.union(TrainedOn(dataset.train.digests)),
             provenance.count_repeats(source, dataset, pretrained),
-            pretrained.fingerprint if pretrained else None,
+            start,
         )
         setup = cls(
             config, devices, dataset, task, spec, measured, weights, origin, custom, teacher
@@ -290,6 +296,21 @@ class Setup:
             "teacher": self.teacher and self.teacher.fingerprint,
             "environment": provenance.describe_environment(self.devices),
         }
+
+
+def _starting_weights(
+    options: ModelConfig, begun: Run | None
+) -> tuple[Pretrained | None, str | None]:
+    """The weights in `model.pretrained`, and their fingerprint."""
+    try:
+        found = provenance.find_pretrained(options, resuming=begun is not None)
+    except UserError:
+        if not (begun and begun.is_finished()):
+            raise
+        # The run's own model takes images in the same form, and has the same split.
+        own = dataclasses.replace(options, pretrained=str(begun.path))
+        return provenance.find_pretrained(own, resuming=True), None
+    return found, found.fingerprint if found else None
 
 
 def _trainable(options: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:

@@ -88,11 +88,7 @@ def _claim(run: Run, config: Config, custom: Custom, stack: ExitStack) -> Setup 
     """Check everything, and only then take the folder. None if the run has finished."""
     config = following_weights(config, run if claim.has_work(run) else None)
     claim.check_folder(run, config)
-    teacher = config.train.teacher
-    if run.is_finished() and (
-        (teacher and not files.local_path(teacher).exists())
-        or (custom.is_empty and claim.has_lost_its_data(run, config.data.source))
-    ):
+    if run.is_finished() and custom.is_empty and claim.has_lost_its_data(run, config.data.source):
         claim.check_module(run)
         return None
     setup = Setup.prepare(config, run if claim.has_work(run) else None, custom)

@@ -1,6 +1,7 @@
 """What a sweep refuses, repeats and reports. Nothing here trains."""
 
 import dataclasses
+import shutil
 
 import pytest
 
@@ -59,3 +60,32 @@ def test_the_row_without_augmentation_has_none_on_any_recipe(tmp_path):
     )
     (trial,) = plan(study, tmp_path, {}, 1, "no_augmentation")
     assert not any(dataclasses.astuple(trial.config.augment))
+
+
+@pytest.mark.parametrize("key", ["train.teacher", "model.pretrained"])
+def test_a_finished_run_has_its_data_checked_without_its_earlier_weights(key, run_copy, tmp_path):
+    options = {key: run_copy, "seed": 3}
+    (trial,) = plan(ONE, tmp_path / "out", options, 1, None)
+    begin(trial)
+    shutil.copytree(run_copy / "model", trial.run.model)
+    shutil.copy(run_copy / "report.html", trial.run.report)
+    for name in ("trained_on.npz", "summary.json"):
+        shutil.copy2(run_copy / name, trial.run.path)
+    shutil.rmtree(run_copy)
+    options["data.split_seed"] = 0
+    assert helpers.train(trial.run.path, options) == trial.run.summary()
+    assert plan(ONE, tmp_path / "out", options, 1, None)[0].outcome()
+    options["data.source"] = helpers.write_digit_photos(tmp_path / "photos")
+    with pytest.raises(UserError, match="other data"):
+        helpers.train(trial.run.path, options)
+    with pytest.raises(UserError, match="out of date"):
+        plan(ONE, tmp_path / "out", options, 1, None)
+
+
+def test_only_a_sweeps_own_source_may_be_absent(tmp_path):
+    options = {"data.source": helpers.write_digit_photos(tmp_path / "photos")}
+    begin(*plan(ONE, tmp_path, options, 1, None))
+    shutil.rmtree(tmp_path / "photos")
+    plan(ONE, tmp_path, options, 1, None)
+    with pytest.raises(UserError, match="does not exist"):
+        plan(ONE, tmp_path, {"data.source": tmp_path / "fotos"}, 1, None)
