@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 from tabulate import tabulate
 
 from flaxcnn import files
+from flaxcnn.data.listing import some_of
 from flaxcnn.reports.csv_text import safe_cell
 from flaxcnn.reports.formatting import counted
 from flaxcnn.reports.terminal import print_line, print_table
@@ -62,13 +63,20 @@ class Result:
     def diverged(self) -> int:
         return sum("diverged_at" in (outcome or ()) for outcome in self.trials)
 
+    @property
+    def scored_on(self) -> str | None:
+        """The fingerprint of the held-out images. Only rows that share it can be compared."""
+        return self.outcomes[0]["record"]["data"]["test_fingerprint"] if self.outcomes else None
+
     def values(self, measure: str, first: "Result") -> list[float]:
         if measure == "gap":
             return [
                 o[f"clean_train_{task_of(o).main_measure}"] - main_score(o) for o in self.outcomes
             ]
         if measure == "change":
-            baseline = [*map(main_score, first.outcomes)]
+            baseline = (
+                [*map(main_score, first.outcomes)] if self.scored_on == first.scored_on else []
+            )
             return [main_score(o) - statistics.mean(baseline) for o in self.outcomes if baseline]
         if measure == "depth":
             return [outcome["record"]["model"]["depth"] for outcome in self.outcomes]
@@ -170,9 +178,16 @@ def _notes(study: Study, results: Sequence[Result]) -> list[str]:
             notes.append(f"{result.row.name} also trained on {repeats:,} of its held-out images.")
         if any(outcome.get("chosen_on_scored_images") for outcome in result.outcomes):
             notes.append(f"{result.row.name} chose its epoch on its held-out images.")
+    groups: dict[str, list[str]] = {}
+    for result in results:
+        if result.scored_on and study.kind != "measure":
+            groups.setdefault(result.scored_on, []).append(result.row.name)
+    if len(groups) > 1:
+        listed = " and ".join(f"({some_of(names)})" for names in groups.values())
+        notes.append(f"These rows have different held-out images, and are not compared: {listed}.")
     # A row that diverged on any seed cannot win on the seeds that it survived.
     candidates = [result for result in results if result.outcomes and not result.diverged]
-    if study.kind == "select" and candidates:
+    if study.kind == "select" and candidates and len(groups) == 1:
         best = max(candidates, key=lambda result: statistics.mean(map(main_score, result.outcomes)))
         so_far = "" if all(all(result.trials) for result in results) else " so far"
         notes.append(f"Best on the validation split{so_far}: {best.row.name}")

@@ -1,11 +1,13 @@
 """What a sweep refuses, repeats and reports. Nothing here trains."""
 
+import csv
 import dataclasses
 import shutil
 
 import pytest
 
 from flaxcnn import UserError
+from flaxcnn.studies import charts, table
 from flaxcnn.studies.study import Row, Study, load_study
 from flaxcnn.studies.trials import plan
 from flaxcnn.training.setup import Setup
@@ -89,3 +91,29 @@ def test_only_a_sweeps_own_source_may_be_absent(tmp_path):
     plan(ONE, tmp_path, options, 1, None)
     with pytest.raises(UserError, match="does not exist"):
         plan(ONE, tmp_path, {"data.source": tmp_path / "fotos"}, 1, None)
+
+
+@pytest.fixture
+def tabulated(tmp_path, monkeypatch):
+    """Write a select study's table, given each row's top-1 and what its record says of the data."""
+    monkeypatch.setattr(charts, "write", lambda *_: None)
+    study = dataclasses.replace(RATES, measures=["top1", "change"], kind="select")
+    data = {"source": "x", "held_out": "split", "train_counts": [8], "test_counts": [2]}
+
+    def write(*rows):
+        results = []
+        for row, (top1, more) in zip(study.rows, rows, strict=False):
+            record = {"data": data | {"test_fingerprint": "a"} | more}
+            results.append(table.Result(row, [{"top1": top1, "epochs": 1, "record": record}]))
+        table.write(study, results, tmp_path)
+        return {path.suffix: path.read_text() for path in tmp_path.glob("table.*")}
+
+    return write
+
+
+def test_rows_with_different_held_out_images_are_not_compared(tabulated):
+    assert "validation split: r0.1" in tabulated((0.5, {}), (0.75, {}))[".md"]
+    written = tabulated((0.5, {}), (0.75, {"test_fingerprint": "b"}))
+    assert "not compared: (r0.01) and (r0.1)" in written[".md"]
+    assert "Best" not in written[".md"]
+    assert [row["change"] for row in csv.DictReader(written[".csv"].splitlines())] == ["0.0", ""]
