@@ -250,7 +250,10 @@ def _facts(run: Run) -> Outcome:
 
 def _differences(old: Outcome, new: Outcome) -> list[str]:
     """How two outcomes differ, apart from their seeds."""
-    changes = recipe_differences(*(validate(each["config"] | {"seed": 0}) for each in (old, new)))
+    before, after = (validate(each["config"] | {"seed": 0}) for each in (old, new))
+    changes = recipe_differences(before, after)
+    if "latency_ms" in old and before.runtime != after.runtime:
+        changes.append("they were timed with different runtime options")
     if old.get("record") and new["record"]:
         changes += claim.record_differences(old["record"], new["record"])
         changes += _other_pretrained(old["record"], new["record"])

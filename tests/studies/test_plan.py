@@ -117,3 +117,9 @@ def test_rows_with_different_held_out_images_are_not_compared(tabulated):
     assert "not compared: (r0.01) and (r0.1)" in written[".md"]
     assert "Best" not in written[".md"]
     assert [row["change"] for row in csv.DictReader(written[".csv"].splitlines())] == ["0.0", ""]
+
+
+def test_timings_are_taken_again_with_other_runtime_options(tmp_path):
+    plan(ONE, tmp_path, {}, 1, None)[0].write_note(latency_ms=1.0)
+    assert plan(ONE, tmp_path, {}, 1, None)[0].outcome()
+    assert not plan(ONE, tmp_path, {"runtime.lowering": "plain"}, 1, None)[0].outcome()
