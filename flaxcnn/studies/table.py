@@ -189,6 +189,7 @@ def _notes(study: Study, results: Sequence[Result]) -> list[str]:
     candidates = [result for result in results if result.outcomes and not result.diverged]
     if study.kind == "select" and candidates and len(groups) == 1:
         best = max(candidates, key=lambda result: statistics.mean(map(main_score, result.outcomes)))
-        so_far = "" if all(all(result.trials) for result in results) else " so far"
+        ended = sum(all(result.trials) for result in results)
+        so_far = "" if ended == len(study.rows) else " so far"
         notes.append(f"Best on the validation split{so_far}: {best.row.name}")
     return notes

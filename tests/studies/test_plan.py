@@ -123,3 +123,7 @@ def test_timings_are_taken_again_with_other_runtime_options(tmp_path):
     plan(ONE, tmp_path, {}, 1, None)[0].write_note(latency_ms=1.0)
     assert plan(ONE, tmp_path, {}, 1, None)[0].outcome()
     assert not plan(ONE, tmp_path, {"runtime.lowering": "plain"}, 1, None)[0].outcome()
+
+
+def test_the_best_of_some_rows_is_only_the_best_so_far(tabulated):
+    assert "so far: r0.01" in tabulated((0.5, {}))[".md"]
