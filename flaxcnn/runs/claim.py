@@ -19,7 +19,7 @@ from flaxcnn.runs.folder import Run, TrainedOn, count_images
 from flaxcnn.runs.provenance import recorded_source
 
 LOCK = ".lock"
-ELSEWHERE = "Use another --workdir, or delete this one to start again."
+ELSEWHERE = "Use another --workdir, or delete only that run's folder to start it again."
 OTHER_MODULE = "the code of the registered model has changed"
 
 

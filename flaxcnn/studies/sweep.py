@@ -20,7 +20,7 @@ from flaxcnn.studies import table
 from flaxcnn.studies.benchmark import peak_flops
 from flaxcnn.studies.study import Kind, Study, load_study
 from flaxcnn.studies.timing import median_rate
-from flaxcnn.studies.trials import Trial, outcomes, plan
+from flaxcnn.studies.trials import Trial, forget_outcome, outcomes, plan
 from flaxcnn.studies.workloads import Workloads
 from flaxcnn.training.setup import Setup
 from flaxcnn.training.train import train
@@ -114,6 +114,7 @@ def _run(study: Study, trial: Trial, seconds_used: float) -> bool:
         config = dataclasses.replace(
             config, train=dataclasses.replace(config.train, time_limit=left)
         )
+    forget_outcome(trial.run)
     if study.kind == "measure":
         setup = Setup.prepare(config)
         workloads = Workloads(setup)

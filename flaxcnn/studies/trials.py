@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import itertools
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ class Trial:
         # Other seeds' notes about another recipe are out of date now.
         for run in _runs_in(self.run.path.parent).values():
             if (other := _read_note(run)) and _differences(other, outcome):
-                _note(run).unlink(missing_ok=True)
+                forget_outcome(run)
 
     def outcome(self) -> Outcome | None:
         """The trial's result, or None if it has none for this recipe and data."""
@@ -110,7 +111,7 @@ def _plan_row(
 ) -> list[Trial]:
     """`records` is shared among rows, since most have the same data and it is slow to read."""
     earlier = _runs_in(folder)
-    begun = next((run for run in earlier.values() if claim.has_work(run)), None)
+    begun = next(filter(_has_work, earlier.values()), None)
     config = following_weights(config, begun)
     options = registry.with_defaults(config.model)
     if begun:
@@ -136,7 +137,8 @@ def _plan_row(
     runs = earlier | {seed: Run(path) for seed, path in planned.items()}
     # Earlier seeds join the row's mean, so they are checked even if not asked for now.
     for seed, run in runs.items():
-        claim.check_folder(run, dataclasses.replace(config, seed=seed))
+        if not _has_diverged(run):
+            claim.check_folder(run, dataclasses.replace(config, seed=seed))
     sets_aside = config.task, chooses_an_epoch(config.train), config.train.calibrate
     key = (
         data,
@@ -147,7 +149,7 @@ def _plan_row(
     if earlier and can_prepare and key not in records and not _is_lost(data.source, earlier):
         records[key] = Setup.prepare(config, begun).record(row.name)
     record = records.get(key)
-    for run in filter(claim.has_work, runs.values()):
+    for run in filter(_has_work, runs.values()):
         if record and (
             changes := claim.run_differences(run, record) + _other_pretrained(run.record(), record)
         ):
@@ -219,6 +221,27 @@ def outcomes(folder: Path, planned: Sequence[Trial]) -> list[Outcome | None]:
                 f"{'; '.join(changes)}. Move one away, and run the command again."
             )
     return list(found.values())
+
+
+def forget_outcome(run: Run) -> None:
+    """Drop an outdated note. A run that diverged makes way, but keeps its checkpoints."""
+    if _has_diverged(run):
+        aside = run.path.with_name(f"diverged_{run.path.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        run.path.rename(aside)
+    _note(run).unlink(missing_ok=True)
+
+
+def _has_diverged(run: Run) -> bool:
+    """Whether the folder holds the very run that its note says diverged."""
+    note = _read_note(run) or {}
+    if "diverged_at" not in note or not claim.has_work(run) or run.is_finished():
+        return False
+    return not _differences(note, _facts(run))
+
+
+def _has_work(run: Run) -> bool:
+    return claim.has_work(run) and not _has_diverged(run)
 
 
 def _note(run: Run) -> Path:

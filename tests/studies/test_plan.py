@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from flaxcnn import UserError
-from flaxcnn.studies import charts, table
+from flaxcnn.studies import charts, sweep, table
 from flaxcnn.studies.study import Row, Study, load_study
 from flaxcnn.studies.trials import plan
 from flaxcnn.training.setup import Setup
@@ -127,3 +127,22 @@ def test_timings_are_taken_again_with_other_runtime_options(tmp_path):
 
 def test_the_best_of_some_rows_is_only_the_best_so_far(tabulated):
     assert "so far: r0.01" in tabulated((0.5, {}))[".md"]
+
+
+def test_a_run_that_diverged_late_is_run_again_after_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "load_study", lambda _: ONE)
+    monkeypatch.setattr(sweep, "train", lambda *_, **__: {"finished": False})
+    sweep.sweep("", tmp_path)
+    (trial,) = plan(ONE, tmp_path, {}, 1, None)
+    begin(trial)
+    trial.write_note(record=trial.run.record(), diverged_at=20)
+    sweep.sweep("", tmp_path)
+    assert trial.run.history()
+    sweep.sweep("", tmp_path, {RATE: 0.01})
+    assert [path.name for path in (tmp_path / "a").iterdir()] == ["diverged_seed0"]
+
+    # A note of another recipe says nothing about the run beside it.
+    begin(*plan(ONE, tmp_path, {RATE: 0.01}, 1, None))
+    trial.write_note(record=trial.run.record(), diverged_at=20)
+    with pytest.raises(UserError, match="only that run's folder"):
+        plan(ONE, tmp_path, {RATE: 0.02}, 1, None)
