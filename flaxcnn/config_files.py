@@ -57,7 +57,15 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     is_stored = path.name == "config.json" and path.with_name("run.json").exists()
     if is_stored or path.resolve().is_relative_to(SHIPPED.resolve()):
         config = override(config, {"inherited": _changed_settings(config)})
+    if is_stored and _had_data_in_memory(path.with_name("run.json")):
+        config = override(config, {"data.source": ""})  # The run never read the one it names.
     return override(config, overrides or {})
+
+
+def _had_data_in_memory(record: Path) -> bool:
+    from flaxcnn.data.sources.arrays import IN_MEMORY  # Slow to import, and seldom needed.
+
+    return bool(read_json(record).get("data", {}).get("source") == IN_MEMORY)
 
 
 def _changed_settings(config: ConfigDict | Mapping[str, Any]) -> tuple[str, ...]:

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from flaxcnn import UserError
+from flaxcnn import UserError, load_config, train
+from flaxcnn.data.sources.arrays import IN_MEMORY
 from tests import helpers
 
 
@@ -91,3 +92,12 @@ def test_more_epochs_on_a_finished_run_get_advice_that_works(run_copy, tmp_path,
     assert helpers.cli(capsys, *command, *advice, "--workdir", tmp_path / "more")[0] == 0
     (first_epoch,) = helpers.history(tmp_path / "more")
     assert first_epoch["train_loss"] < helpers.history(run_copy)[0]["train_loss"] - 0.5
+
+
+def test_the_config_of_a_run_on_arrays_names_no_source(tmp_path):
+    stored = tmp_path / "config.json"
+    stored.write_text(json.dumps(helpers.config().to_dict()))
+    (tmp_path / "run.json").write_text(json.dumps({"data": {"source": IN_MEMORY}}))
+    with pytest.raises(UserError, match="needs your images"):
+        train(stored, tmp_path / "again")
+    assert load_config(stored, {"data.source": "digits"}).data.source == "digits"
