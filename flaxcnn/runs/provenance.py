@@ -49,6 +49,8 @@ class Provenance:
     # How many held-out images the weights train on, here or before.
     repeats: int
     pretrained_fingerprint: str | None
+    # Whether held-out images chose the epoch of weights that this run learns from.
+    inherits_choice: bool
 
     def describe_data(self, dataset: Dataset, task: Task) -> dict[str, Any]:
         """The "data" section of run.json."""
@@ -141,6 +143,18 @@ def seen_by(weights: Earlier | None) -> TrainedOn:
     if weights and weights.folder:
         return Run.around(weights.folder).trained_on()
     return TrainedOn()
+
+
+def was_chosen_on(data: Dataset, weights: Earlier | None) -> bool:
+    """Whether images that `data` holds out chose the epoch of `weights`, or of their ancestors."""
+    if not (weights and weights.folder and (run := Run.around(weights.folder)).exists()):
+        return False
+    if not (run.summary() or {}).get("chosen_on_scored_images"):
+        return False
+    # A new split of the same images avoids those trained on, and so holds out the old ones again.
+    is_split_again = np.isin(data.train.digests, run.trained_on().digests).any()
+    is_same = run.record()["data"]["test_fingerprint"] == data.test.fingerprint
+    return bool(is_same or (is_split_again and not data.is_test_set))
 
 
 def split_seed_for(config: Config, *earlier: Earlier | None) -> int:

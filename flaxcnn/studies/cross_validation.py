@@ -92,4 +92,6 @@ def print_cross_validation(result: dict[str, Any]) -> None:
     print_table(["Fold", "Images", *(heading(m.title) for m in measures.values())], rows)
     print_line("The deviation is the sample standard deviation over the folds.")
     if result["chosen_on_scored_images"]:
-        print_line("Each fold chose its epoch on the images that it is scored on.", "yellow")
+        print_line(
+            "Each fold is scored on images that chose its epoch, or an earlier run's.", "yellow"
+        )

@@ -177,7 +177,9 @@ def _notes(study: Study, results: Sequence[Result]) -> list[str]:
         if result.outcomes and (repeats := result.outcomes[0]["record"]["data"].get("repeats")):
             notes.append(f"{result.row.name} also trained on {repeats:,} of its held-out images.")
         if any(outcome.get("chosen_on_scored_images") for outcome in result.outcomes):
-            notes.append(f"{result.row.name} chose its epoch on its held-out images.")
+            notes.append(
+                f"{result.row.name} is scored on images that chose its epoch, or an earlier run's."
+            )
     groups: dict[str, list[str]] = {}
     for result in results:
         if result.scored_on and study.kind != "measure":

@@ -43,8 +43,8 @@ def summarize(setup: Setup, progress: Progress, scores: dict[str, Any] | None) -
         "wall_seconds": progress.wall_seconds,
         "skipped_files": len(setup.dataset.skipped),
         "kept_epoch": setup.selection.kept_epoch(progress.history) or len(progress.history),
-        "chosen_on_scored_images": chooses_an_epoch(setup.config.train)
-        and not setup.dataset.validation,
+        "chosen_on_scored_images": setup.provenance.inherits_choice
+        or (chooses_an_epoch(setup.config.train) and not setup.dataset.validation),
         "task": setup.task.name,
         **dict.fromkeys(setup.task.measures),
         "examples": 0,

@@ -131,6 +131,7 @@ class Setup:
             seen.union(TrainedOn(dataset.train.digests)),
             provenance.count_repeats(source, dataset, pretrained),
             start,
+            any(provenance.was_chosen_on(dataset, earlier) for earlier in (teacher, pretrained)),
         )
         setup = cls(
             config, devices, dataset, task, spec, measured, weights, origin, custom, teacher

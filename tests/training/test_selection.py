@@ -7,6 +7,8 @@ from sklearn.datasets import load_digits
 import flaxcnn
 from flaxcnn.config import TrainConfig
 from flaxcnn.runs import Run
+from flaxcnn.training.checkpoints import Progress
+from flaxcnn.training.results import summarize
 from flaxcnn.training.selection import Selection
 from tests import helpers
 
@@ -67,3 +69,17 @@ def test_a_test_set_has_no_say(tmp_path):
     assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
     data = Run(tmp_path / "true").record()["data"]
     assert (data["train_images"], data["validation_images"]) == (360, 40)
+
+
+@pytest.mark.parametrize("key", ["train.teacher", "model.pretrained"])
+def test_an_earlier_runs_choice_on_the_held_out_images_is_passed_on(key, run_copy):
+    def is_flattered(more):
+        setup = helpers.prepare({key: run_copy} | more)
+        return summarize(setup, Progress(), None)["chosen_on_scored_images"]
+
+    assert not is_flattered({})
+    Run(run_copy).write_json(
+        "summary", helpers.summary(run_copy) | {"chosen_on_scored_images": True}
+    )
+    assert is_flattered({})
+    assert is_flattered({"data.test_examples": 100})
