@@ -20,7 +20,7 @@ from flaxcnn.studies import table
 from flaxcnn.studies.benchmark import peak_flops
 from flaxcnn.studies.study import Kind, Study, load_study
 from flaxcnn.studies.timing import median_rate
-from flaxcnn.studies.trials import Trial, forget_outcome, outcomes, plan
+from flaxcnn.studies.trials import Trial, check_new, forget_outcome, naming, outcomes, plan
 from flaxcnn.studies.workloads import Workloads
 from flaxcnn.training.setup import Setup
 from flaxcnn.training.train import train
@@ -47,6 +47,7 @@ def sweep(
     seeds = study.seeds if seeds is None else seeds
     trials = plan(study, workdir, overrides or {}, seeds, only)
     own = _share(trials, shard)
+    check_new(own)
     if dry_run:
         _show_plan(study, own)
         return
@@ -56,10 +57,19 @@ def sweep(
         if trial.outcome():
             continue
         say(f"\n[{number}/{len(own)}] {trial.row.name}, seed {trial.config.seed}", "bold")
-        if not _run(study, trial, time.monotonic() - started):
-            break
+        try:
+            with naming(trial.row):
+                if not _run(study, trial, time.monotonic() - started):
+                    break
+        except UserError:
+            _write_table(study, trials, workdir)
+            raise
         jax.clear_caches()  # Programs stay in the cache on disk, where later runs find them.
-    # The table is of all that the folder holds, whichever rows and seeds were asked for now.
+    _write_table(study, trials, workdir)
+
+
+def _write_table(study: Study, trials: list[Trial], workdir: Path) -> None:
+    """Of all that the folder holds, whichever rows and seeds were asked for now."""
     results = [table.Result(row, outcomes(workdir / row.name, trials)) for row in study.rows]
     with filelock.FileLock(workdir / claim.LOCK):
         table.write(study, [result for result in results if result.trials], workdir)
@@ -142,7 +152,8 @@ def _show_plan(study: Study, trials: list[Trial]) -> None:
         config = trial.config
         key = dataclasses.replace(config.model, dropout=None), config.data
         if key not in sizes:
-            setup = Setup.prepare(config)
+            with naming(trial.row):
+                setup = Setup.prepare(config)
             sizes[key] = setup.costs.macs, len(setup.dataset.train)
             utilization = CPU_UTILIZATION if setup.devices.is_cpu else ACCELERATOR_UTILIZATION
             rate = rate or utilization * peak_flops(setup.devices, 0.3)

@@ -5,7 +5,8 @@ import fnmatch
 import itertools
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,10 +83,11 @@ def plan(
     stored = [run for run in runs if claim.has_work(run)]
     kept = {"data.rules": min(run.kept().rules for run in stored)} if stored else {}
     rows = [row for row in study.rows if fnmatch.fnmatchcase(row.name, only or "*")]
-    configs = {
-        row.name: validate(load_config(row.config, {**row.overrides, **kept, **overrides}))
-        for row in rows
-    }
+    configs = {}
+    for row in rows:
+        with naming(row):
+            settings = {**row.overrides, **kept, **overrides}
+            configs[row.name] = validate(load_config(row.config, settings))
     check_overrides(study, configs, overrides, [validate(run.config()) for run in stored])
     for row in rows:
         config = configs[row.name]
@@ -98,12 +100,43 @@ def plan(
                 f"The measure {min(scored)!r} needs train.score_training_set=True in every row, "
                 f"and {row.name} does not have it."
             )
-        trials += _plan_row(row, config, workdir / row.name, seeds, records)
+        with naming(row):
+            trials += _plan_row(row, config, workdir / row.name, seeds, records)
     if not trials:
         raise UserError(f"No row matches {only!r}. The rows are: {', '.join(names)}.")
     _check_task(study, trials)
     _refuse_alike_rows(trials)
     return sorted(trials, key=lambda trial: trial.config.seed)
+
+
+@contextmanager
+def naming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Row {row.name}: {error}") from error
+
+
+def check_new(trials: Sequence[Trial]) -> None:
+    """Refuse now what training would refuse only at a row's turn. This reads the rows' data."""
+    checked = set()
+    for trial in trials:
+        config = trial.config
+        # Nothing below depends on these, and a grid has many of them.
+        optimizer = dataclasses.replace(config.optimizer, learning_rate=1, weight_decay=0)
+        key = dataclasses.replace(
+            config, seed=0, model=network_of(config.model), optimizer=optimizer, inherited=()
+        )
+        if key in checked or claim.has_work(trial.run) or trial.outcome():
+            continue
+        checked.add(key)
+        try:
+            find_pretrained(registry.with_defaults(config.model))
+            Teacher.named_in(config)
+        except UserError:  # Another row may yet make the weights.
+            continue
+        with naming(trial.row):
+            Setup.prepare(config)
 
 
 def _plan_row(

@@ -146,3 +146,19 @@ def test_a_run_that_diverged_late_is_run_again_after_a_change(tmp_path, monkeypa
     trial.write_note(record=trial.run.record(), diverged_at=20)
     with pytest.raises(UserError, match="only that run's folder"):
         plan(ONE, tmp_path, {RATE: 0.02}, 1, None)
+
+
+def test_a_bad_row_is_named_before_any_other_trains(tmp_path, monkeypatch):
+    rows = [*ONE.rows, Row("b", "digits", {"data.resize": "pad"})]
+    monkeypatch.setattr(sweep, "load_study", lambda _: dataclasses.replace(ONE, rows=rows))
+    monkeypatch.setattr(sweep, "train", lambda *_, **__: pytest.fail("A row trained."))
+    with pytest.raises(UserError, match=r"Row b: data\.resize"):
+        sweep.sweep("", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_row_that_is_refused_at_its_turn_leaves_a_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "load_study", lambda _: ONE)
+    with pytest.raises(UserError, match=r"Row a: train\.teacher"):
+        sweep.sweep("", tmp_path, {"train.teacher": tmp_path / "absent"})
+    assert "0 of 1" in (tmp_path / "table.md").read_text()
