@@ -1,12 +1,14 @@
 """What a file in configs/studies describes: rows of a table, each a config."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from flaxcnn.config import AugmentConfig
 from flaxcnn.config_files import run_config_file
+from flaxcnn.errors import UserError, brief, suggest
 
 Kind = Literal["train", "select", "measure"]
 
@@ -29,6 +31,18 @@ class Row:
     # Published figures to show beside ours, by measure.
     claimed: Mapping[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not (
+            isinstance(self.name, str)
+            and isinstance(self.config, str | PathLike)
+            and all(hasattr(part, "keys") for part in (self.overrides, self.claimed))
+        ):
+            given = ", ".join(map(brief, (self.name, self.config, self.overrides)))
+            raise UserError(
+                f"Row({given}) must have a name, a config's name or file, and then dicts, as in "
+                "Row('narrow', 'digits', {'model.width': 0.5})."
+            )
+
 
 @dataclass(frozen=True)
 class Study:
@@ -43,6 +57,13 @@ class Study:
     # "measure" times each model without training it.
     kind: Kind = "train"
 
+    def __post_init__(self) -> None:
+        # A generator could be read only once.
+        rows = list(self.rows) if isinstance(self.rows, Iterable) else [None]
+        if not all(isinstance(row, Row) for row in rows):
+            raise UserError(f"A study's rows must be a list of Row, not {brief(self.rows)}.")
+        object.__setattr__(self, "rows", rows)
+
     def starting_from(self, config: str, overrides: Mapping[str, Any]) -> "Study":
         """The same rows on another recipe. Each row's own changes go on top of `overrides`."""
         rows = [
@@ -53,6 +74,11 @@ class Study:
 
     def changing(self, names: Collection[str], overrides: Mapping[str, Any]) -> "Study":
         """With `overrides` on top of the named rows' own."""
+        names = [names] if isinstance(names, str) else list(names)
+        known = [row.name for row in self.rows]
+        for name in names:
+            if name not in known:
+                raise UserError(f"There is no row {name!r} to change. {suggest(str(name), known)}")
         rows = [
             replace(row, overrides={**row.overrides, **overrides}) if row.name in names else row
             for row in self.rows

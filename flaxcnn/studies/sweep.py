@@ -4,6 +4,7 @@ import dataclasses
 import re
 import time
 import typing
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,10 @@ def check_study(study: Any) -> None:
     """Check the study before any training, since its table is only written at the end."""
     if not isinstance(study, Study):
         raise UserError(f"get_study() must return a Study, not {brief(study)}.")
+    if not study.rows:
+        raise UserError("The study has no rows.")
+    if not isinstance(study.seeds, Integral):
+        raise UserError(f"A study's seeds is a number of runs per row, not {brief(study.seeds)}.")
     if study.kind not in (kinds := typing.get_args(Kind)):
         raise UserError(f"A study's kind cannot be {study.kind!r}. {suggest(study.kind, kinds)}")
     if isinstance(study.measures, str):

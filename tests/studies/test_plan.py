@@ -162,3 +162,7 @@ def test_a_row_that_is_refused_at_its_turn_leaves_a_table(tmp_path, monkeypatch)
     with pytest.raises(UserError, match=r"Row a: train\.teacher"):
         sweep.sweep("", tmp_path, {"train.teacher": tmp_path / "absent"})
     assert "0 of 1" in (tmp_path / "table.md").read_text()
+
+
+def test_rows_may_be_a_generator():
+    assert Study("", (row for row in RATES.rows)) == RATES

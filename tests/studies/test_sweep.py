@@ -119,6 +119,12 @@ def test_mistakes(sweep, argument, message):
         ("Study('t', [row], ['gap'])", "needs train.score_training_set"),
         ("Study('t', [Row('a', 'digits', claimed={'top': 1})])", "no measure 'top'"),
         ("[row]", "must return a Study"),
+        ("Study('t', [Row('a', adam)])", "a config's name or file"),
+        ("Study('t', [Row(0.5, 'digits')])", "must have a name"),
+        ("Study('t', row)", "must be a list of Row"),
+        ("Study('t', [])", "has no rows"),
+        ("Study('t', [row], seeds=[0, 1])", "number of runs per row"),
+        ("Study('t', [row]).changing(['aa'], adam)", "no row 'aa' to change"),
         ("Study('t', [row, Row('b', 'cifar10_vgg', {'model.skips': False})])", "no effect"),
         (
             "Study('t', [Row('a', 'cifar10_fast', adam), "
