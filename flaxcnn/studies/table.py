@@ -68,6 +68,16 @@ class Result:
         """The fingerprint of the held-out images. Only rows that share it can be compared."""
         return self.outcomes[0]["record"]["data"]["test_fingerprint"] if self.outcomes else None
 
+    @property
+    def caveats(self) -> list[str]:
+        """Why the row's score is too high."""
+        found = []
+        if self.outcomes and (repeats := self.outcomes[0]["record"]["data"].get("repeats")):
+            found.append(f"also trained on {repeats:,} of its held-out images")
+        if any(outcome.get("chosen_on_scored_images") for outcome in self.outcomes):
+            found.append("is scored on images that chose its epoch, or an earlier run's")
+        return found
+
     def values(self, measure: str, first: "Result") -> list[float]:
         if measure == "gap":
             return [
@@ -111,6 +121,10 @@ def write(study: Study, results: Sequence[Result], folder: Path) -> None:
     markdown = tabulate(escaped, header, "github", disable_numparse=True)
     parts = [f"# {_in_markdown(study.title)}", markdown, *map(_in_markdown, notes)]
     files.write_text(folder / "table.md", "\n\n".join(parts) + "\n")
+    # The other formats have no room for notes below the table.
+    if any(record["caveats"] for record in records):
+        header = [*header, "Caveats"]
+        rows = [[*row, record["caveats"]] for row, record in zip(rows, records, strict=True)]
     files.write_text(
         folder / "table.tex", tabulate(rows, header, "latex_booktabs", disable_numparse=True) + "\n"
     )
@@ -146,7 +160,9 @@ def _record(study: Study, result: Result, first: Result) -> dict[str, Any]:
         "planned": len(result.trials),
         "diverged": result.diverged,
     }
-    return record | counts | {"schedule": result.schedule(study.kind != "measure")}
+    schedule = result.schedule(study.kind != "measure")
+    facts = {"schedule": schedule, "test_fingerprint": result.scored_on}
+    return record | counts | facts | {"caveats": "; ".join(result.caveats)}
 
 
 def _readable(study: Study, records: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
@@ -173,13 +189,7 @@ def _readable(study: Study, records: list[dict[str, Any]]) -> tuple[list[str], l
 
 def _notes(study: Study, results: Sequence[Result]) -> list[str]:
     notes = [f"Claimed: {study.claim}"] if study.claim else []
-    for result in results:
-        if result.outcomes and (repeats := result.outcomes[0]["record"]["data"].get("repeats")):
-            notes.append(f"{result.row.name} also trained on {repeats:,} of its held-out images.")
-        if any(outcome.get("chosen_on_scored_images") for outcome in result.outcomes):
-            notes.append(
-                f"{result.row.name} is scored on images that chose its epoch, or an earlier run's."
-            )
+    notes += [f"{result.row.name} {each}." for result in results for each in result.caveats]
     groups: dict[str, list[str]] = {}
     for result in results:
         if result.scored_on and study.kind != "measure":

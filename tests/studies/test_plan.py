@@ -166,3 +166,8 @@ def test_a_row_that_is_refused_at_its_turn_leaves_a_table(tmp_path, monkeypatch)
 
 def test_rows_may_be_a_generator():
     assert Study("", (row for row in RATES.rows)) == RATES
+
+
+def test_every_format_says_that_held_out_images_were_trained_on(tabulated):
+    written = tabulated((0.5, {}), (0.75, {"repeats": 2}))
+    assert [text.count("also trained on 2 of") for text in written.values()] == [1, 1, 1]
