@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,19 @@ def check_output(flag: str, path: Path, suffix: str) -> None:
     """Check a name before the work starts, so that a typo wastes no time and replaces no file."""
     if path.suffix.lower() != suffix or not path.parent.is_dir():
         raise UserError(f"{flag} must end in {suffix} and be in a folder that exists, not {path}.")
+
+
+def check_replaceable(flag: str, path: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    """Results replace earlier ones, but not the labels or arrays that have the same suffix."""
+    if path.is_dir() or (path.exists() and path.stat().st_size and not is_ours(path)):
+        raise UserError(
+            f"{path} exists and is not an earlier {kind}. Move it, or choose another {flag}."
+        )
+
+
+def starts_with(path: Path, *starts: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(max(map(len, starts))).startswith(starts)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The `predict` command: predictions as lines of text or as CSV, and embeddings."""
 
 import itertools
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +25,13 @@ def predict(
     embeddings: Path | None = None,
 ) -> None:
     """Write every result that can be had, then fail if a file could not be read."""
-    for flag, path, suffix in ("--output", output, ".csv"), ("--embeddings", embeddings, ".npz"):
+    for flag, path, suffix, is_ours in (
+        ("--output", output, ".csv", _holds_predictions),
+        ("--embeddings", embeddings, ".npz", _holds_embeddings),
+    ):
         if path:
             files.check_output(flag, path, suffix)
+            files.check_replaceable(flag, path, "result of predict", is_ours)
     predictor = load(run, precision)
     if predictor.task.multilabel and top_k is not None:
         raise UserError("A multilabel model gives all the labels that apply, so omit --top-k.")
@@ -74,6 +79,17 @@ def predict(
         console.say(f"Wrote {embeddings}")
     if failures:
         raise UserError(f"{len(failures)} of the inputs could not be read; the rest have results.")
+
+
+def _holds_predictions(path: Path) -> bool:
+    return files.starts_with(path, b"path,label,probability", b"path,labels,probability_")
+
+
+def _holds_embeddings(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with np.load(path) as arrays:
+        return set(arrays) == {"paths", "embeddings"}
 
 
 @dataclass(frozen=True)

@@ -123,17 +123,13 @@ def _check(config: Config, output: Path, page: Path) -> None:
             "An audit needs pretrained features. Use --config transfer, or set model.pretrained."
         )
     for path, is_ours in (output, _is_audit), (page, lambda p: pages.is_page(p, "audit.html")):
-        if path.exists() and not is_ours(path):
-            raise UserError(
-                f"{path} exists and is not an earlier audit. Move it, or choose another --output."
-            )
+        files.check_replaceable("--output", path, "audit", is_ours)
     if Run(Path(config.model.pretrained).expanduser()).exists():
         say("A run may have learned the wrong labels, and then hides them.", "yellow")
 
 
 def _is_audit(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.readline(2 * len(HEADER)).strip() == HEADER.encode()
+    return files.starts_with(path, *(f"{HEADER}{end}".encode() for end in "\r\n"))
 
 
 def _features(setup: Setup, parts: list[Split]) -> np.ndarray:

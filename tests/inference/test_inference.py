@@ -235,3 +235,16 @@ def test_the_report_is_there_while_training(tmp_path, monkeypatch):
     )
     helpers.train(tmp_path)
     assert "In progress" in pages[0]
+
+
+def test_predict_replaces_only_its_own_results(finished_run, tmp_path, capsys):
+    image, table, arrays = tmp_path / "1.png", tmp_path / "labels.csv", tmp_path / "data.npz"
+    Image.new("L", (8, 8)).save(image)
+    table.write_text("path,label\n1.png,7\n")
+    np.savez(arrays, x_train=np.zeros(3))
+    for flag, path in ("--output", table), ("--embeddings", arrays):
+        before, command = path.read_bytes(), ("predict", finished_run, image, flag, path)
+        status, _, error = cli(capsys, *command)
+        assert (status, "not an earlier result" in error, path.read_bytes()) == (1, True, before)
+        path.unlink()
+        assert [cli(capsys, *command)[0] for _ in range(2)] == [0, 0]
