@@ -20,7 +20,7 @@ _MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;?|\*\*")
 
 
 def without_unlabelled(listing: Listing, insisted: Sequence[str]) -> Listing:
-    """Beside classes numbered from 0 up, -1 marks an image that has no label."""
+    """Beside classes that are whole numbers, -1 marks an image that has no label."""
     if listing.labels.ndim == 2:
         return listing
     count, others = len(listing.keys), tuple(name for name in listing.classes if name != "-1")
@@ -55,6 +55,8 @@ def check_discrete(listing: Listing, source: str) -> None:
 
 
 def check_groups(listing: Listing, source: str) -> None:
+    if listing.group_fault:
+        raise UserError(listing.group_fault)
     if listing.groups is None:
         return
     is_held_out = listing.is_held_out
@@ -92,6 +94,11 @@ def require_known(listing: Listing, known: Sequence[str], source: str) -> None:
 def settle_classes(listing: Listing, source: str) -> Listing:
     """Check that the classes can be learned, and drop those without images. Keeps every row."""
     trained = listing.classes_of(~listing.is_held_out)
+    if not trained and listing.is_held_out.any():
+        raise UserError(
+            f"{source} has no images to train on, only its {listing.held_out}. Add a training "
+            "part, or name that table or folder itself as data.source."
+        )
     if len(trained) < 2:
         found = f"only the class {trained[0]!r}" if trained else "no images"
         raise UserError(

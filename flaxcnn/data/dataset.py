@@ -67,6 +67,8 @@ class Split:
     groups: np.ndarray | None = None
     # From a row to its file's name, or to its number in the source.
     name_of: Callable[[int], str] = str
+    # With several labels per image, the classes that the source has no column for.
+    undeclared: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -88,6 +88,8 @@ def _tiff_header(file: BinaryIO, channels: int) -> Header | None:
         # Smaller pages are previews of the first.
         full = sum(math.prod(other.shape) >= math.prod(page.shape) for other in tiff.pages)
         orientation = int(page.tags.valueof("Orientation", 1))
+    if page.is_reduced and page.subifds:
+        raise UnreadableImage("it starts with a preview, as camera RAW files do; convert it")
     if full > 1 or page.imagedepth > 1:
         raise UnreadableImage(f"it has {max(full, page.imagedepth)} pages; {BANDS_ADVICE}")
     bands, colours = page.samplesperpixel, _TIFF_COLOURS.get(page.photometric, 3)

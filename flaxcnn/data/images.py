@@ -173,9 +173,13 @@ def _decoded(
     file: BinaryIO, framing: Framing, wanted: tuple[int, int]
 ) -> Iterator[tuple[Image.Image, bool]]:
     if framing.rules > 1 and (header := deep_files.read_header(file, framing.channels)):
+        orientation = header.orientation
+        if header.kind == "png":
+            with _open(file) as image:
+                orientation = _orientation(image) if "exif" in image.info else 1
         with _values(file, header) as values:
             picture = _converted(_from_values(values, framing), framing)
-            yield _upright(picture, header.orientation), True
+            yield _upright(picture, orientation), True
         return
     with _open(file) as image:
         suits_thumbnail = True

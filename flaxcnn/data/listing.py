@@ -53,6 +53,8 @@ class Listing:
     # A number for each image's patient or day, and the name of what they stand for.
     groups: np.ndarray | None = None
     grouped_by: str = ""
+    # Why these groups would not keep their images together. It matters only to training.
+    group_fault: str = ""
     # A benchmark, whose images and parts stay as they are.
     is_published: bool = False
     # Where keys are numbers, the first of the held-out part.

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from flaxcnn.config import DataConfig
 from flaxcnn.data import checks, duplicates, reading, sizing, sources, split
 from flaxcnn.data.dataset import NO_DIGESTS, RULES, Dataset, Framing, Images, Kept, Skipped, Split
 from flaxcnn.data.listing import Listing, composed
+from flaxcnn.data.sources import roles
 from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.data.views import select
 from flaxcnn.errors import UserError
@@ -84,7 +86,8 @@ def load_dataset(
         _sample(read.take(is_test), config.test_examples, seed),
         held_out,
         listing.skipped,
-        is_test_set=has_own_part and "test" in held_out.casefold(),
+        is_test_set=has_own_part
+        and any(word in held_out.casefold() for word in roles.PARTS["test"]),
         copies=copies,
         notes=listing.notes,
         crops_originals=crops_originals,
@@ -106,19 +109,20 @@ def load_labelled(
     """
     known = [composed(name) for name in classes]
     name, data = (source, None) if isinstance(source, str) else (IN_MEMORY, source)
-    options = "image_column", "label_column", "label_pattern"
-    hints = {key: value for key in options if (value := getattr(trained_with, key, None))}
-    try:
-        listing = _list(DataConfig(source=name, **hints), data, multilabel, framing.rules, known)
-    except UserError:
-        if not hints:
-            raise
-        listing = _list(DataConfig(source=name), data, multilabel, framing.rules, known)
+
+    def list_with(**options: Any) -> Listing:
+        return _list(DataConfig(source=name, **options), data, multilabel, framing.rules, known)
+
+    listing = _best_reading(list_with, known, name, trained_with or DataConfig())
     if listing.is_held_out.any():
         listing = listing.take(listing.is_held_out)
     if not len(listing.keys):
         raise UserError(f"{name} has no labelled images. Choose another source.")
     checks.require_known(listing, known, name)
+    undeclared: tuple[str, ...] = ()
+    if listing.declares_classes and listing.labels.ndim == 2:
+        declared = set(map(composed, listing.classes))
+        undeclared = tuple(label for label in classes if composed(label) not in declared)
     listing = listing.relabel(tuple(classes))
     reading.channels(listing, framing, framing.channels, name)
     read = reading.read(listing, framing, name, DataConfig.cache_gb)
@@ -126,7 +130,33 @@ def load_labelled(
         read = dataclasses.replace(read, listing=read.listing.with_label_rows())
     for note in read.listing.notes:
         console.say(note)
-    return _split_of(read), read.listing.skipped
+    return dataclasses.replace(_split_of(read), undeclared=undeclared), read.listing.skipped
+
+
+def _best_reading(
+    list_with: Callable[..., Listing], known: Sequence[str], source: str, trained_with: DataConfig
+) -> Listing:
+    """The first that gives the model's classes: with the options of its training, or without."""
+    options = "image_column", "label_column", "label_pattern"
+    hints = {key: value for key in options if (value := getattr(trained_with, key))}
+    readings = [hints, {}] if hints else [{}]
+    # Photos that were sorted into class folders since keep their old names.
+    places = {Path(each).expanduser().resolve() for each in (source, trained_with.source)}
+    if trained_with.label_pattern and len(places) > 1:
+        readings.reverse()
+    listings, errors = [], []
+    for reading_options in readings:
+        try:
+            listings.append(listing := list_with(**reading_options))
+        except UserError as error:
+            errors.append(error)
+            continue
+        if set(listing.classes_of()) <= set(known):
+            is_unused = trained_with.label_pattern and not reading_options
+            return listing.noting("Not using data.label_pattern.") if is_unused else listing
+    if not listings:
+        raise errors[-1]
+    return max(listings, key=lambda listing: len(set(listing.classes_of()).intersection(known)))
 
 
 def with_validation(

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import functools
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -25,7 +26,8 @@ _JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume infor
 _MACHINE_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE
 
 # These mark a run or a sweep, whose plots are not photos even when it lies among them.
-OWN_OUTPUT = ("run.json", "sweep.json")
+# Other programs use these names too, so each comes with its first key.
+_OWN_RECORDS = {"run.json": b"format_version", "sweep.json": b"title"}
 
 
 def is_junk(name: str) -> bool:
@@ -40,6 +42,14 @@ def is_image(name: str, read: Callable[[str, int], bytes]) -> bool:
     """By its suffix, or else by its first bytes."""
     try:
         return has_image_suffix(name) or has_image_signature(read(name, HEAD_BYTES))
+    except UnreadableImage:
+        return False
+
+
+def _is_own_record(name: str, read: Callable[[str, int], bytes]) -> bool:
+    key = _OWN_RECORDS.get(name.rpartition("/")[2])
+    try:
+        return bool(key and re.match(rb'\s*{\s*"%b"' % key, read(name, 64)))
     except UnreadableImage:
         return False
 
@@ -64,7 +74,10 @@ class Files(abc.ABC):
 
     @functools.cached_property
     def all_names(self) -> list[str]:
-        return list(self.names())
+        """Without those in flaxcnn's own runs and sweeps."""
+        names = list(self.names())
+        runs = tuple(n[: n.rfind("/") + 1] for n in names if _is_own_record(n, self.read))
+        return [name for name in names if not name.startswith(runs)]
 
     def has(self, name: str) -> bool:
         return name in self._name_set
@@ -167,13 +180,19 @@ def _blame_machine(error: Exception, name: str, location: str) -> None:
 
 def _walk(prefix: str, trail: tuple[Path, ...]) -> Iterator[str]:
     """The files below the last of `trail`, the real paths of the folders that led here."""
+    read = Folder(trail[-1]).read
     try:
         entries = [entry for entry in os.scandir(trail[-1]) if not is_junk(entry.name)]
     except OSError as error:
         raise UserError(
             f"Cannot list {trail[-1]}: {error.strerror}. Fix its permissions or move it away."
         ) from error
-    if any(entry.name in OWN_OUTPUT for entry in entries):
+    # A run's files come and go while it trains, so it is not even listed.
+    if any(
+        _is_own_record(entry.name, read)
+        for entry in entries
+        if entry.is_file(follow_symlinks=False)
+    ):
         return
     for entry in entries:
         # A link is examined through Path, which answers False where DirEntry raises on a loop.

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from flaxcnn.config import validate
 from flaxcnn.console import say
 from flaxcnn.data import sources
 from flaxcnn.data.dataset import NO_DIGESTS, Skipped, Split
+from flaxcnn.data.listing import some_of
 from flaxcnn.data.load import load_dataset, load_labelled
 from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.errors import UserError, brief
@@ -19,6 +20,7 @@ from flaxcnn.inference.predictor import Predictor, load
 from flaxcnn.progress import counting
 from flaxcnn.reports import terminal
 from flaxcnn.runs import Run
+from flaxcnn.tasks.multilabel import Multilabel
 
 Labelled = tuple[Split, tuple[Skipped, ...]]
 
@@ -49,15 +51,20 @@ def evaluate(
     ]:
         say(line, "yellow")
 
+    labels, scored = split.labels, ~np.isin(task.classes, split.undeclared)
+    if split.undeclared:
+        say(f"Not scoring {some_of(map(repr, split.undeclared))}: the labels have no such column.")
+        task, labels = cast(Multilabel, task).keeping(scored), labels[:, scored]
+
     def logits(flip: bool) -> np.ndarray:
         with counting("Evaluating", len(split)) as on_batch:
-            return predictor.logits(split.images, flip=flip, on_batch=on_batch)
+            return predictor.logits(split.images, flip=flip, on_batch=on_batch)[:, scored]
 
     single = logits(flip=False)
-    scores = task.scores(single, split.labels) | {"skipped_files": len(skipped)}
+    scores = task.scores(single, labels) | {"skipped_files": len(skipped)}
     if flip_tta:
         averaged = (task.probabilities(single) + task.probabilities(logits(flip=True))) / 2
-        both = task.scores(task.logits(averaged), split.labels)
+        both = task.scores(task.logits(averaged), labels)
         scores["flip_tta"] = {name: both[name] for name in task.measures}
     return scores
 

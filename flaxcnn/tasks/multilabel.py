@@ -1,6 +1,7 @@
 """Any number of labels per image, each with its own probability and threshold."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -34,6 +35,11 @@ class Multilabel(Task):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "thresholds", tuple(self.thresholds or [0.5] * len(self.classes)))
+
+    def keeping(self, is_kept: np.ndarray) -> Self:
+        """The task of some of the labels."""
+        classes, thresholds = compress(self.classes, is_kept), compress(self.thresholds, is_kept)
+        return replace(self, classes=tuple(classes), thresholds=tuple(thresholds))
 
     def targets(self, labels: Array) -> Array:
         return labels.astype(np.float32)

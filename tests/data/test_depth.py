@@ -192,3 +192,20 @@ def test_a_fourth_band_of_an_array_is_a_channel(pixels_of):
         read_image(X[0], data.framing)
     x[..., 3] = 255
     np.testing.assert_array_equal(pixels_of(load_dataset(DataConfig(), 0, data=given).test), X[8:])
+
+
+def test_a_deep_png_is_turned_upright_as_a_shallow_one_is():
+    exif = Image.Exif()
+    exif[274] = 6
+    deep, shallow = (encoded(x, exif=exif) for x in (X[0, ..., 0] * np.uint16(257), X[0, ..., 0]))
+    np.testing.assert_array_equal(read_image(deep, FRAMING), read_image(shallow, FRAMING))
+    np.testing.assert_array_equal(read_image(deep, FRAMING)[..., 0], np.rot90(X[0, ..., 0], -1))
+
+
+def test_a_raw_files_preview_is_not_taken_for_the_photo():
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer) as writer:
+        writer.write(X[0], subfiletype=1, subifds=1, metadata=None)
+        writer.write(np.zeros((60, 80), np.uint16), metadata=None)
+    with pytest.raises(UnreadableImage, match="camera RAW"):
+        read_image(buffer.getvalue(), FRAMING)

@@ -226,8 +226,10 @@ def test_find_images(photos, monkeypatch):
 
 def test_a_sweep_among_the_photos_is_not_a_class(photos, load):
     root = photos({"cats": 3, "dogs": 3, "runs/study": 3})
-    (root / "runs/study/sweep.json").write_text("{}")
-    assert load(root).classes == ("cats", "dogs")
+    (root / "runs/study/sweep.json").write_text('{"title": "Rates"}')
+    (root / "dogs/run.json").write_text('{"exposure": 10}')
+    for source in root, shutil.make_archive(root, "zip", root):
+        assert load(source).classes == ("cats", "dogs")
 
 
 def test_an_empty_path_is_not_the_current_folder(photos, monkeypatch):

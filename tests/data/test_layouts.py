@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from flaxcnn.config import DataConfig
+from flaxcnn.data.dataset import Framing
 from flaxcnn.data.load import load_labelled
 from flaxcnn.errors import UserError
 from tests.data.pictures import counts, write, write_noise
@@ -170,3 +171,28 @@ def test_a_tar_that_is_cut_short_is_refused(tmp_path, load, mode):
 def test_the_first_rules_read_a_layout_as_they_did(tmp_path, load):
     root = write_noise(tmp_path, files("{c}/{n}.png", "{c}/{n}_mask.png", "test/{n}.png"))
     assert counts(load(root, rules=1)) == {"cat": (8, 2), "dog": (8, 2), "test": (4, 1)}
+
+
+@pytest.mark.parametrize(
+    ("names", "below"), [(("bus", "car", "train"), "2019/"), (("expired", "forged", "valid"), "")]
+)
+def test_a_class_named_like_a_part_is_neither_dropped_nor_put_first(tmp_path, load, names, below):
+    root = write_noise(tmp_path, files(*(f"{name}/{below}{{n}}.png" for name in names)))
+    with pytest.raises(UserError, match=rf"{names[-1]}/.*data\.classes"):
+        load(root)
+    assert counts(load(root, classes=names)) == dict.fromkeys(names, (4, 1))
+
+
+def test_a_holdout_folder_is_a_test_set(tmp_path, load):
+    assert load(
+        write_noise(tmp_path, files("train/{c}/{n}.png", "holdout/{c}/{n}.png"))
+    ).is_test_set
+
+
+def test_class_folders_overrule_the_pattern_of_another_source(tmp_path):
+    names = ["cat/cat.1.png", "cat/dog.2.png", "dog/dog.3.png"]
+    root = str(write_noise(tmp_path, names))
+    for trained_on, expected in ("elsewhere", [0, 0, 1]), (root, [0, 1, 1]):
+        options = DataConfig(source=trained_on, label_pattern=r"^(\w+)\.")
+        split, _ = load_labelled(root, ("cat", "dog"), Framing((4, 4)), trained_with=options)
+        assert (split.names, split.labels.tolist()) == (tuple(names), expected)

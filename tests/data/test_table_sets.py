@@ -31,12 +31,14 @@ def root(tmp_path):
     [
         ("a b", "a", "b c", "c"),
         ("a|b", "a", "b|c", "c"),
+        ("a;b", "a", "b|c", "c"),
         ('"a, b"', "a", '"b,c"', "c"),
         ("\"['a', 'b']\"", "['a']", "\"['b', 'c']\"", "['c']"),
     ],
 )
-def test_lists_of_labels(root, table, written):
-    source = table("train.csv", "id,tags", lambda n: (n, written[n % 4]))
+@pytest.mark.parametrize("rows", [20, 25], ids=["once", "some rows twice"])
+def test_lists_of_labels(root, table, written, rows):
+    source = table("train.csv", "id,tags", lambda n: (n % 20, written[n % 4]), rows)
     data = load_dataset(DataConfig(source=str(source)), 0, multilabel=True)
     assert data.classes == ("a", "b", "c")
     assert (data.train.labels.sum(0) + data.test.labels.sum(0)).tolist() == [10, 10, 10]
@@ -116,3 +118,84 @@ def test_columns_that_would_mislead(root, table, load, header, row, options, mes
 def test_other_spellings_of_groups(root, table, load, column, cell):
     source = table("train.csv", f"id,label,{column}", lambda n: (n, n % 2, cell.format(n // 4, n)))
     assert len({int(name[6:-4]) // 4 for name in load(source).test.names}) == 1
+
+
+@pytest.mark.parametrize("folder", ["train", "."])
+def test_a_missing_file_is_not_replaced_by_one_of_its_name(tmp_path, table, load, folder):
+    write_noise(tmp_path, [f"{place}/{n}.png" for place in (folder, "test") for n in range(20)])
+    (tmp_path / folder / "7.png").unlink()
+    data = load(table("labels.csv", "file,label", lambda n: (f"{n}.png", n % 2)))
+    assert [row.reason for row in data.skipped] == ["there is no file '7.png'"]
+    assert not any("test" in name for name in (*data.train.names, *data.test.names))
+
+
+def test_a_row_is_sought_in_the_folder_of_its_class(tmp_path, table, load):
+    write_noise(tmp_path, [f"{label}/{n}.png" for label in "abc" for n in range(20)])
+    source = table("labels.csv", "id,label", lambda n: (n, "abc"[n % 3]), 15)
+    assert counts(load(source)) == dict.fromkeys("abc", (4, 1))
+
+
+@pytest.mark.parametrize("parent", ["alice", "dev", "training"])
+def test_folders_above_the_set_give_no_part(tmp_path, table, load, parent):
+    names = [f"{parent}/{'train' if n < 14 else 'test'}/{n}.png" for n in range(20)]
+    write_noise(tmp_path, names)
+    source = table("labels.csv", "path,label", lambda n: (tmp_path / names[n], n % 2))
+    assert counts(load(source)) == {"0": (7, 3), "1": (7, 3)}
+
+
+def test_a_column_of_zeros_and_ones_among_others_is_no_group(root, table):
+    source = table("train.csv", "id,car,dog,person", lambda n: (n, n % 2, n % 3 % 2, n % 5 % 2))
+    data = load_dataset(DataConfig(source=str(source)), 0, multilabel=True)
+    assert (data.classes, data.held_out) == (("car", "dog", "person"), "20% split, seed 0")
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("Patient ID", "{}", "share their patient_id"),
+        ("patient_id", "{}.0", "share their patient_id"),
+        ("patient_id", "00{}", "share their patient_id"),
+        ("subject", "{}", "one name in both"),
+    ],
+)
+def test_a_group_is_known_in_another_table(root, table, load, column, cell, message):
+    table("train.csv", "id,label,patient_id", lambda n: (n, n % 2, n % 5))
+    table("test.csv", f"id,label,{column}", lambda n: (n, n % 2, cell.format(n % 5)))
+    with pytest.raises(UserError, match=message):
+        load(root)
+
+
+def test_every_shard_is_read_however_many(tmp_path, table, load):
+    write_noise(tmp_path, [f"{n}.png" for n in range(54)])
+    for shard, name in enumerate([*(f"train-{n:05}.csv" for n in range(26)), "val.csv"]):
+        table(name, "id,label", lambda n, shard=shard: (2 * shard + n, n), 2)
+    assert counts(load(tmp_path)) == {"0": (26, 1), "1": (26, 1)}
+
+
+def test_a_slip_in_the_held_out_table_is_named(tmp_path, table, load):
+    names = [f"train/{'ab'[n % 2]}/{n}.png" for n in range(10)]
+    write_noise(tmp_path, names + [f"test/t{n}.png" for n in range(4)])
+    table("test.csv", "file,label", lambda n: (f"t{n}.png", "Abab"[n]), 4)
+    with pytest.raises(UserError, match="'a' and 'A'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("disease_prediction.csv", r"guesses .*disease_prediction"),
+        ("covid_test.csv", "only its test"),
+    ],
+)
+def test_a_table_that_was_set_aside_is_explained(tmp_path, table, load, name, message):
+    write_noise(tmp_path, [f"images/{n}.png" for n in range(20)])
+    source = table(name, "id,label", lambda n: (n, n % 2))
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+    assert counts(load(source)) == {"0": (8, 2), "1": (8, 2)}
+
+
+def test_the_training_tables_groups_hold_beside_a_test_table_without_any(root, table, load):
+    table("train.csv", "id,label,patient", lambda n: (n, n % 2, n // 4))
+    table("test.csv", "id,label", lambda n: (n, 0))
+    assert len({int(name[6:-4]) // 4 for name in load(root).test.names}) == 1

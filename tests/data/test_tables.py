@@ -54,6 +54,11 @@ SAME = {
     "spaces and quotes": text(("Path ", " Label"), [(f'"{p}"', f' "{y}" ') for p, y in ROWS]),
     "no header": text(()),
     "shuffled and repeated": text(("path", "label"), ROWS[::-1] + ROWS[:3]),
+    "late notes without a name": text(
+        ("path", "label", ""), [(*row, f"note {n}" * (n > 9)) for n, row in enumerate(ROWS)]
+    ),
+    "a note of two lines": text(("path", "label", "note"), [(*r, '"a, b\nc, d, e"') for r in ROWS]),
+    "ticks": text(("image", "007", "NA"), [(p, "1," if y == "007" else ",1") for p, y in ROWS]),
     "joined": CLEAN + CLEAN,
     "pandas index": text(("", "kind", "file"), [(n, y, p) for n, (p, y) in enumerate(ROWS)]),
     "ids": text(("id", "target"), [(p[7:10], y) for p, y in ROWS]),
@@ -90,6 +95,26 @@ def test_tables_as_people_save_them(table, load, form):
         (CLEAN.replace("003.png,NA", "003.png,NA;007"), "2 labels in row 5 .*task=multilabel"),
         (CLEAN.replace("003.png,NA", "003.png,NA, or so"), "Row 5 .* has 3 cells"),
         (CLEAN.replace("003.png,NA", '003.png,"NA'), "several lines in row 5"),
+        (
+            text(("id", "label", "note"), [(p[7:10], y, '"' * ("030" in p)) for p, y in ROWS]),
+            "several lines in row 32",
+        ),
+        (
+            text(
+                ("path", "label", "note"), [(*r, '"' * (n in (3, 9))) for n, r in enumerate(ROWS)]
+            ),
+            "several lines in row 5",
+        ),
+        (
+            text(("id", "label", ""), [(p[7:10], y, p[7:10] * (p[8] > "0")) for p, y in ROWS]),
+            "which row of labels.csv is its header",
+        ),
+        (
+            text(
+                ("path", "label", "patient"), [(*r, "" if n % 4 else n) for n, r in enumerate(ROWS)]
+            ),
+            "'patient' is blank in 30 rows, such as row 3",
+        ),
         (CLEAN.replace("003.png,NA", "003.png,na"), "'NA' and 'na'"),
         (
             text(("path", "a", "b"), [(*r, n % 3) for n, r in enumerate(ROWS)]),

@@ -203,3 +203,15 @@ def test_sweep_and_compare(run, recipe, finished_run, tmp_path, capsys):
     assert test["difference"] == pytest.approx(lead) and test["significant"]
     assert any("tasks differ" in warning for warning in found["warnings"])
     assert "mAP" in cli(capsys, "compare", run.path, short.path, *page)[1]
+
+
+def test_a_label_without_a_column_is_not_scored(run):
+    images, labels = pairs_of_digits(60, 1)
+    given = {"x": images, "y": labels[:, [2, 0]], "classes": ["c", "a"]}
+    scores = flaxcnn.evaluate(run.path, given)
+    found = flaxcnn.load(run.path).predict(images)
+    predicted = [[name in each.labels for name in "ac"] for each in found]
+    assert scores["exact_match"] == pytest.approx(metrics.accuracy_score(labels[:, ::2], predicted))
+    assert scores["micro_f1"] == pytest.approx(
+        metrics.f1_score(labels[:, ::2], predicted, average="micro")
+    )

@@ -1,5 +1,6 @@
 """Which columns of a table hold the images, the labels, the groups and the parts."""
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -56,7 +57,9 @@ def choose(
     table: Table, config: DataConfig, locator: Locator, known_classes: Collection[str] = ()
 ) -> Columns:
     """A column that holds only `known_classes` is the labels, whatever its name."""
-    free = [n for n, cells in table.columns.items() if any(cells) or _LABELS[0].fullmatch(_key(n))]
+    free = [
+        n for n, cells in table.columns.items() if any(cells) or _LABELS[0].fullmatch(key_of(n))
+    ]
 
     def take(option: str, find: Callable[[], list[str]]) -> list[str]:
         given = getattr(config, option)
@@ -70,10 +73,10 @@ def choose(
     images = take("image_column", lambda: [_image_column(table, free, locator)])
     if len(images) != 1:
         raise UserError("data.image_column must name one column.")
-    free[:] = [name for name in free if not _ROW_NUMBERS.fullmatch(_key(name))]
+    free[:] = [name for name in free if not _ROW_NUMBERS.fullmatch(key_of(name))]
     named = take("label_column", lambda: _label_column(table, free, known_classes))
     split = take("split_column", lambda: [name for name in free if _is_split(table, name)][:1])
-    groups = take("group_column", lambda: [name for name in free if _GROUPS.fullmatch(_key(name))])
+    groups = take("group_column", lambda: _group_columns(table, free, bool(named)))
     labels = named or _remaining_labels(table, free)
     is_guess = not named and len(labels) == 1
     return Columns(images[0], tuple(labels), tuple(groups), next(iter(split), None), is_guess)
@@ -89,13 +92,14 @@ def truth(cell: str) -> bool | None:
 
 def part_in(column: str, cell: str) -> str | None:
     """The part that a cell of the split column gives."""
-    if (flag := _FLAG.fullmatch(_key(column))) and truth(cell) is not None:
+    if (flag := _FLAG.fullmatch(key_of(column))) and truth(cell) is not None:
         part = roles.part_named(flag[1])
         return part if truth(cell) else "test" if part == "train" else "train"
     return roles.part_named(cell)
 
 
-def _key(name: str) -> str:
+@functools.lru_cache(4096)
+def key_of(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
@@ -105,24 +109,24 @@ def _sample(table: Table, name: str) -> list[str]:
 
 
 def _named(table: Table, option: str, given: str) -> list[str]:
-    by_key = {_key(name): name for name in table.columns} | {name: name for name in table.columns}
+    by_key = {key_of(name): name for name in table.columns} | {name: name for name in table.columns}
     names = [given] if given in table.columns else [n.strip() for n in given.split(",") if n]
     for name in names:
-        if name not in by_key and _key(name) not in by_key:
+        if name not in by_key and key_of(name) not in by_key:
             raise Doubt(
                 f"data.{option} names {name!r}, which {table.name} lacks. "
                 f"{suggest(name, table.columns)}"
             )
-    return [by_key.get(name) or by_key[_key(name)] for name in names]
+    return [by_key.get(name) or by_key[key_of(name)] for name in names]
 
 
 def _image_column(table: Table, free: list[str], locator: Locator) -> str:
     """The one that names the most files."""
     if table.embedded:
         return table.embedded[0]
-    free = [name for name in free if not re.search("mask|seg|annot", _key(name))] or free
+    free = [name for name in free if not re.search("mask|seg|annot", key_of(name))] or free
     samples = {
-        name: set(_sample(table, name)) for name in free if not _ROW_NUMBERS.fullmatch(_key(name))
+        name: set(_sample(table, name)) for name in free if not _ROW_NUMBERS.fullmatch(key_of(name))
     }
     most = max(map(len, samples.values()), default=0)
     # Searching the folder is slow, so paths that are right as they stand come first.
@@ -130,8 +134,8 @@ def _image_column(table: Table, free: list[str], locator: Locator) -> str:
         files = {name: set(filter(None, map(find, cells))) for name, cells in samples.items()}
         best = [name for name in files if 2 * len(files[name]) > most]
         if len(best) > 1:
-            best = [name for name in best if _IMAGES.fullmatch(_key(name))] or best
-            best = [name for name in best if _key(name) != "id"] or best
+            best = [name for name in best if _IMAGES.fullmatch(key_of(name))] or best
+            best = [name for name in best if key_of(name) != "id"] or best
         if len({frozenset(files[name]) for name in best}) > 1:
             raise Doubt(
                 f"Several columns of {table.name} name images: {some_of(map(repr, best))}. Set "
@@ -139,7 +143,7 @@ def _image_column(table: Table, free: list[str], locator: Locator) -> str:
             )
         if best:
             return best[0]
-    named = [name for name in samples if _IMAGES.fullmatch(_key(name))]
+    named = [name for name in samples if _IMAGES.fullmatch(key_of(name))]
     if len(named) == 1 and files[named[0]]:
         return named[0]
     first = some_of((repr(table.columns[name][0]) for name in named or free), 4)
@@ -155,9 +159,9 @@ def _label_column(table: Table, free: list[str], known_classes: Collection[str])
         matching = [name for name in free if set(_sample(table, name)) <= set(known_classes)]
         if len(matching) == 1:
             return matching
-    if "x" in map(_key, free):  # Then y is a position.
-        free = [name for name in free if _key(name) != "y"]
-    tiers = [[name for name in free if names.fullmatch(_key(name))] for names in _LABELS]
+    if "x" in map(key_of, free):  # Then y is a position.
+        free = [name for name in free if key_of(name) != "y"]
+    tiers = [[name for name in free if names.fullmatch(key_of(name))] for names in _LABELS]
     found = tiers[0] or tiers[1] or [name for name in free if name in table.declared]
     if len(found) < 2:
         return found
@@ -167,19 +171,30 @@ def _label_column(table: Table, free: list[str], known_classes: Collection[str])
     return [min(found, key=lambda name: all(map(str.isdecimal, _sample(table, name))))]
 
 
-def _remaining_labels(table: Table, free: list[str]) -> list[str]:
+def _group_columns(table: Table, free: list[str], has_labels: bool) -> list[str]:
+    """Beside car and dog, a 0/1 column called person is one more label."""
+    flags = [] if has_labels else _flags(table, free)
+    labels = flags if len(flags) > 1 else []
+    return [name for name in free if _GROUPS.fullmatch(key_of(name)) and name not in labels]
+
+
+def _flags(table: Table, free: list[str]) -> list[str]:
     def is_flag(name: str) -> bool:
         # Not all of them, or one mistyped cell would drop its class without a word.
         cells = _sample(table, name)
         return sum(truth(cell) is not None for cell in cells) >= 0.75 * len(cells)
 
-    flags = list(filter(is_flag, free))
+    return list(filter(is_flag, free))
+
+
+def _remaining_labels(table: Table, free: list[str]) -> list[str]:
+    flags = _flags(table, free)
     # A column whose values all differ is an id or a measurement.
     sizes = {name: len(set(table.columns[name])) for name in free}
     repeating = [name for name in free if sizes[name] < len(table.row_numbers)]
     if len(flags) > 1:
         rivals = [n for n in free if n not in flags and 1 < sizes[n] <= len(table.row_numbers) / 2]
-        if rivals := [name for name in rivals if not _DETAILS.fullmatch(_key(name))]:
+        if rivals := [name for name in rivals if not _DETAILS.fullmatch(key_of(name))]:
             raise _which_labels(table, rivals + flags)
         return flags
     if len(repeating or free) != 1:
@@ -200,7 +215,7 @@ def _which_labels(table: Table, names: list[str]) -> Doubt:
 
 
 def _is_split(table: Table, name: str) -> bool:
-    if _key(name) in ("split", "partition") or _FLAG.fullmatch(_key(name)):
+    if key_of(name) in ("split", "partition") or _FLAG.fullmatch(key_of(name)):
         return True
     parts = {roles.part_named(cell) for cell in set(table.columns[name]) if cell}
-    return None not in parts and (len(parts) > 1 or bool(_SPLITS.fullmatch(_key(name))))
+    return None not in parts and (len(parts) > 1 or bool(_SPLITS.fullmatch(key_of(name))))

@@ -39,6 +39,8 @@ def list_folders(
 
     folders = {name: _unwrapped(name, entries) for name, entries in folders.items()}
     (train, held_out), notes = _parts(folders, judge), []
+    if train and judge and not held_out and judge.is_class(train, folders):
+        train = ""
     if train:
         if unused := [f"{name}/" for name in folders if name not in (train, held_out)]:
             notes.append(f"Not using {some_of(unused)} in {path}.")

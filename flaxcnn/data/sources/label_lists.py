@@ -12,15 +12,18 @@ _LIST = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}")
 def rewritten(cells: Collection[str]) -> dict[str, str]:
     """Each of a column's distinct cells as `a;b`, or nothing if they are no such lists."""
     cells = [cell for cell in cells if cell]
-    if any(LABEL_SEPARATOR in cell for cell in cells):
-        return {}
-    if all(map(_LIST.fullmatch, cells)):
-        lists = {
-            cell: re.findall(r"""'([^']+)'|"([^"]+)"|([^\s,'"]+)""", cell[1:-1]) for cell in cells
-        }
+    lists = {
+        cell: re.findall(r"""'([^']+)'|"([^"]+)"|([^\s,;'"]+)""", cell[1:-1])
+        for cell in filter(_LIST.fullmatch, cells)
+    }
+    if 2 * len(lists) > len(cells):
         return {cell: LABEL_SEPARATOR.join(map("".join, found)) for cell, found in lists.items()}
-    for separator in "|", ",", " ":
-        parts = {cell: {part.strip() for part in cell.split(separator)} - {""} for cell in cells}
+    # Beside a;b, commas and spaces are parts of names.
+    for separator in "|" if any(LABEL_SEPARATOR in cell for cell in cells) else "|, ":
+        parts = {
+            cell: set(map(str.strip, re.split(f"[{separator}{LABEL_SEPARATOR}]", cell))) - {""}
+            for cell in cells
+        }
         # Labels recur in different combinations. The words of a name seldom do.
         uses = Counter(part for found in parts.values() for part in found)
         recurring = sum(count > 1 for count in uses.values())

@@ -91,6 +91,9 @@ class Layout:
             roles.part_named(name) == "train" and not has_classes(entries)
             for name, entries in folders.items()
         )
+        # Beside expired/ and forged/, valid/ may be a class.
+        if not any(roles.part_named(name) == "train" for name in folders):
+            unsorted = [name for name in unsorted if name.casefold() not in _ALSO_CLASSES]
         if not has_flat_train and (len(rest) > 1 or (rest and has_classes(rest[0]))):
             for name in unsorted:
                 folders = self._without(folders, name, "it is not sorted into classes")
@@ -115,6 +118,22 @@ class Layout:
                     (n, f"{name}/{rest}") for n, rest in entries
                 ]
         return dict(turned)
+
+    def is_class(self, train: str, folders: Folders) -> bool:
+        """Whether a training folder with no held-out one beside it is a class, as beside bus/."""
+        others = [name for name in folders if name != train and not roles.has_role(name)]
+        if train in self.insisted and any(name in self.insisted for name in others):
+            return True
+        is_outnumbered = sum(len(folders[name]) for name in others) >= len(folders[train])
+        if is_outnumbered and not self.insisted:
+            name, rest = folders[train][0]
+            raise UserError(
+                f"In {self.path}, {train}/ could be the training part, or a class like "
+                f"{some_of(f'{other}/' for other in others)}. Name it alone, as in "
+                f"--config.data.source={self.path / name.removesuffix(rest)}; or, if the folders "
+                f"are the classes, {INSIST}."
+            )
+        return False
 
     def refuse_false_classes(self, classes: Folders) -> None:
         doubtful = {name: classes[name] for name in classes if name not in self.insisted}

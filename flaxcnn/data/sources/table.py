@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flaxcnn.config import DataConfig
-from flaxcnn.data import split
 from flaxcnn.data.checks import MAX_BAD_SHARE
 from flaxcnn.data.dataset import Skipped
 from flaxcnn.data.listing import Listing, composed, some_of
 from flaxcnn.data.packed import Packed
-from flaxcnn.data.sources import columns, label_lists
-from flaxcnn.data.sources.locate import Locator
+from flaxcnn.data.sources import columns, groups, label_lists
+from flaxcnn.data.sources.locate import Homes, Locator
 from flaxcnn.data.sources.table_file import LABEL_SEPARATOR, Table
 from flaxcnn.data.walk import Files
 from flaxcnn.errors import UserError
@@ -24,7 +23,6 @@ from flaxcnn.errors import UserError
 # A blank, or a spreadsheet's error.
 _GAP = re.compile(r"|#(N/A|[A-Z/0]+[!?])")
 _FEWEST_PLACEHOLDERS = 5
-_TIME_OF_DAY = re.compile(r"(?<=\d)[ t]\d\d?:\d\d.*")
 _NOT_A_NUMBER = re.compile(r"nan|n/a|null|<na>|-?inf", re.IGNORECASE)
 
 
@@ -63,6 +61,14 @@ class _Row(NamedTuple):
     @property
     def place(self) -> str:
         return self.sheet.table.row(self.number)
+
+    @property
+    def label(self) -> str:
+        return next(iter(self.labels or ()), "")
+
+    @property
+    def image(self) -> str:
+        return self.cell(self.sheet.columns.image)
 
     def cell(self, column: str) -> str:
         return self.sheet.table.columns[column][self.number]
@@ -120,8 +126,9 @@ def list_tables(sheets: Sequence[Sheet], files: Files, multilabel: bool) -> List
             *_description(sheets),
             *(f"Not using the {count:,} {part} rows." for part, count in unused.items()),
         ),
-        groups=_groups(by_image, grouped_by),
+        groups=_groups(by_image) if grouped_by else None,
         grouped_by=" and ".join(grouped_by),
+        group_fault=groups.fault([(sheet.table, sheet.columns.groups) for sheet in sheets]),
     )
     # The order of the rows must not matter. This is the order that folders give.
     order = np.argsort(np.array([composed(name) for name, _ in keys], object), kind="stable")
@@ -133,11 +140,15 @@ def list_tables(sheets: Sequence[Sheet], files: Files, multilabel: bool) -> List
 def _rows(sheet: Sheet, multilabel: bool) -> Iterator[_Row]:
     table, names, split_column = sheet.table, sheet.columns.labels, sheet.columns.split
 
-    distinct, images = set(table.columns[names[0]]), table.columns[sheet.columns.image]
-    meant = _as_meant(distinct)
-    # Otherwise an image has a row for each label, or the column's classes are declared.
-    if multilabel and len(set(images)) == len(images) and names[0] not in table.declared:
-        meant |= label_lists.rewritten(distinct - meant.keys())
+    first, images = table.columns[names[0]], table.columns[sheet.columns.image]
+    meant = _as_meant(distinct := set(first))
+    if multilabel and names[0] not in table.declared:
+        different_rows = len(set(zip(images, first, strict=True)))
+        # With more, an image has a row for each label, and a cell is never a list.
+        if different_rows <= (1 + MAX_BAD_SHARE) * len(set(images)):
+            meant |= label_lists.rewritten(distinct - meant.keys())
+    # Where no cell says 0, the labels were ticked and the rest left blank.
+    has_ticks = all(columns.truth(c) is not False for n in names for c in set(table.columns[n]))
 
     @functools.cache
     def part_in(cell: str) -> str | None:
@@ -150,6 +161,8 @@ def _rows(sheet: Sheet, multilabel: bool) -> Iterator[_Row]:
                 None, map(str.strip, meant.get(cells[0], cells[0]).split(LABEL_SEPARATOR))
             )
             return tuple(dict.fromkeys(found)) or (() if cells[0] == "[]" else None)
+        if has_ticks and any(cells):
+            cells = tuple(cell or "0" for cell in cells)
         if any(_GAP.fullmatch(cell) or _NOT_A_NUMBER.fullmatch(cell) for cell in cells):
             return None
         if wrong := [cell for cell in cells if columns.truth(cell) is None]:
@@ -202,24 +215,36 @@ _ByImage = dict[tuple[str, str], list[_Row]]
 
 def _by_image(rows: list[_Row], files: Files) -> tuple[_ByImage, list[Skipped]]:
     """The rows of each file and part, and those whose file is missing."""
+    names = [_file_of(row, files) for row in rows]
+    loose = {
+        index
+        for index, (row, name) in enumerate(zip(rows, names, strict=True))
+        if name and not row.sheet.table.embedded and name != row.sheet.locator.as_given(row.image)
+    }
+    homes = Homes()
+    for row, name in zip(rows, names, strict=True) if loose else ():
+        if name:
+            homes.count(name, row.sheet.locator.namesakes(row.image), row.part, row.label)
     by_image: _ByImage = {}
     missing = []
-    for row in rows:
-        cell = row.cell(row.sheet.columns.image)
-        if row.sheet.table.embedded:
-            found = [cell] if files.has(cell) else []
+    for index, (row, name) in enumerate(zip(rows, names, strict=True)):
+        if name and (index not in loose or homes.is_home(name, row.part, row.label)):
+            by_image.setdefault((name, row.part), []).append(row)
         else:
-            found = row.sheet.locator.find(cell, row.part, next(iter(row.labels or ()), ""))
-        if len(found) > 1:
-            raise UserError(
-                f"{cell!r} in {row.place} could be {' or '.join(found[:2])}. Give whole paths, or "
-                "set data.image_folder."
-            )
-        if found:
-            by_image.setdefault((found[0], row.part), []).append(row)
-        else:
-            missing.append(Skipped(row.place, f"there is no file {cell!r}"))
+            missing.append(Skipped(row.place, f"there is no file {row.image!r}"))
     return by_image, missing
+
+
+def _file_of(row: _Row, files: Files) -> str | None:
+    if row.sheet.table.embedded:
+        return row.image if files.has(row.image) else None
+    found = row.sheet.locator.find(row.image, row.part, row.label)
+    if len(found) > 1:
+        raise UserError(
+            f"{row.image!r} in {row.place} could be {' or '.join(sorted(found)[:2])}. Give whole "
+            "paths, or set data.image_folder."
+        )
+    return next(iter(found), None)
 
 
 def _drop_conflicts(by_image: _ByImage) -> list[Skipped]:
@@ -262,19 +287,14 @@ def _labels(by_image: _ByImage, classes: Sequence[str], multilabel: bool) -> np.
     return matrix
 
 
-def _groups(by_image: _ByImage, names: Sequence[str]) -> np.ndarray | None:
-    """Images are together if they share a value in any group column. A blank is shared by none."""
-    if not names:
-        return None
-    firsts: dict[tuple[str, str], int] = {}
-    pairs = [(0, 0)] if by_image else []
-    for position, rows in enumerate(by_image.values()):
-        for row in rows:
-            for name in names:
-                if name in row.sheet.table.columns and (cell := row.cell(name).casefold()):
-                    group = name, _TIME_OF_DAY.sub("", cell) if ":" in cell else cell
-                    pairs.append((position, firsts.setdefault(group, position)))
-    return split.linked(len(by_image), *np.array(pairs, int).reshape(-1, 2).T)
+def _groups(by_image: _ByImage) -> np.ndarray:
+    cells = (
+        (position, name, row.cell(name))
+        for position, rows in enumerate(by_image.values())
+        for row in rows
+        for name in row.sheet.columns.groups
+    )
+    return groups.numbers(len(by_image), cells)
 
 
 def _description(sheets: Sequence[Sheet]) -> Iterator[str]:

@@ -20,7 +20,11 @@ SUFFIXES = (".csv", ".tsv", ".parquet")
 LABEL_SEPARATOR = ";"
 # The header is sought among this many rows, since a spreadsheet may have titles above it.
 _TOP_ROWS = 50
+# A last line for the reader, which otherwise takes an open quote to the end without a word.
+_END = "\0"
 _INVISIBLE = re.compile("[\ufeff\u200b\u00ad\x1a\0]")
+
+_Numbered = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ def parse_text(name: str, content: bytes) -> Table:
     if not top:
         raise UserError(f"{name} is empty. Give it a header, and a row for each image.")
     start = _first_row(top)
+    _check_titles(name, top[:start], top[start + 1 :])
     header = top[start][1]
     has_header = not any(map(has_image_suffix, header))
     names = _distinct(header if has_header else [str(n + 1) for n in range(len(header))])
@@ -96,8 +101,15 @@ def _rows(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]
     """Those that are not blank or comments."""
     number = 0
     try:
-        for number, cells in enumerate(_reader(text, delimiter), 1):
+        for number, cells in enumerate(_reader(f"{text}\n{_END}", delimiter), 1):
+            if cells == [_END]:
+                return
             cells = [cell.strip() for cell in cells]
+            if any(_holds_rows(cell, delimiter) for cell in cells if "\n" in cell or "\r" in cell):
+                raise UserError(
+                    f"A cell runs over several lines in row {number} of {name}, and takes in the "
+                    "rows below. Close its quote."
+                )
             if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
                 yield number, cells
     except csv.Error as error:
@@ -106,14 +118,33 @@ def _rows(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]
         ) from None
 
 
-def _first_row(top: list[tuple[int, list[str]]]) -> int:
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    """Whether a cell of several lines comes from a stray quote, and is no note."""
+    lines = (line.split(delimiter) for line in cell.splitlines()[1:] if delimiter in line)
+    return cell.endswith(_END) or any(has_image_suffix(c.strip()) for line in lines for c in line)
+
+
+def _check_titles(name: str, titles: _Numbered, rows: _Numbered) -> None:
+    """Rows of data share values with the rows below them, and titles do not."""
+    below = {(index, cell) for _, cells in rows for index, cell in enumerate(cells) if cell}
+    alike = [number for number, cells in titles if not below.isdisjoint(enumerate(cells))]
+    if len(alike) > 2:
+        raise UserError(
+            f"Cannot tell which row of {name} is its header, since row {alike[0]} is narrower "
+            "than later rows. Name every column."
+        )
+
+
+def _first_row(top: _Numbered) -> int:
     """The first that is as wide as most, which titles and notes are not."""
     filled = [sum(map(bool, cells)) for _, cells in top]
     ends = [max(index for index, cell in enumerate(cells) if cell) for _, cells in top]
     usual = Counter(ends[len(ends) // 2 :]).most_common(1)[0][0]
-    wide = [row for row in range(len(top)) if ends[row] >= usual and filled[row] > 1]
     # Where images are named with their extension, the header is the fullest row above them.
-    data = next((row for row, (_, cells) in enumerate(top) if any(map(has_image_suffix, cells))), 0)
+    naming = [row for row, (_, cells) in enumerate(top) if any(map(has_image_suffix, cells))]
+    data = next((row for row in naming if filled[row] > 1), 0)
+    usual = min(usual, ends[data]) if data in naming else usual
+    wide = [row for row in range(len(top)) if ends[row] >= usual and filled[row] > 1]
     above = [row for row in wide if row < data]
     return max(reversed(above), key=filled.__getitem__) if above else wide[0] if wide else 0
 

@@ -1,9 +1,10 @@
 """A folder or an archive, whose labels may be in its folders, its file names or its tables."""
 
 import dataclasses
+import os
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def list_tree(
         by_folder = folder.list_folders(files, images, path, known_classes, judge)
     except UserError as error:
         by_folder = error
-    sheets, doubts = _sheets(files, config)
+    sheets, doubts, guesses = _sheets(files, config)
 
     def from_tables(chosen: list[Sheet]) -> Listing:
         listing = _with_parts_of_paths(
@@ -75,6 +76,12 @@ def list_tree(
             return from_tables(sheets)
         if doubts:
             raise doubts[0][1]
+        if guesses and (wants_table or isinstance(by_folder, UserError)):
+            raise UserError(
+                f"The tables in {path} look like a model's guesses or an audit: "
+                f"{some_of(guesses)}. To use one as the labels, name it as data.source."
+                + (f" Otherwise: {by_folder}" if isinstance(by_folder, UserError) else "")
+            )
         if isinstance(by_folder, UserError):
             raise by_folder
         if wants_table:
@@ -113,24 +120,46 @@ def _part_of_table(name: str) -> str | None:
     return roles.part_mentioned(Path(name).stem) or roles.part_of_path(name)
 
 
-def _table_names(files: Files, suffixes: tuple[str, ...]) -> list[str]:
-    names = sorted(name for name in files.all_names if name.lower().endswith(suffixes))
-    names = [name for name in names if not _NOT_LABELS.search(posixpath.basename(name))]
-    text = [name for name in names if not name.lower().endswith(".parquet")]
+def _tables(files: Files, suffixes: tuple[str, ...]) -> list[list[str]]:
+    """The names of each table's shards."""
+    by_table: dict[str, list[str]] = {}
+    for name in sorted(name for name in files.all_names if name.lower().endswith(suffixes)):
+        by_table.setdefault(_SHARD.sub("", name), []).append(name)
+    parquet = [table for table in by_table if table.lower().endswith(".parquet")]
+    text = [table for table in by_table if not table.lower().endswith(".parquet")]
     if len(text) > _MOST_TEXT_TABLES:
-        top = min(name.count("/") for name in text)
-        text = [name for name in text if name.count("/") == top]
-    return text[: _MOST_TEXT_TABLES + 1] + [n for n in names if n.lower().endswith(".parquet")]
+        top = min(table.count("/") for table in text)
+        text = [table for table in text if table.count("/") == top]
+        text.sort(key=lambda table: not _part_of_table(table))
+    return [by_table[table] for table in text[: _MOST_TEXT_TABLES + 1] + parquet]
 
 
-def _sheets(files: Files, config: DataConfig) -> tuple[list[Sheet], list[tuple[str, UserError]]]:
-    """The tables that label these images, and what is wrong with those that might."""
-    sheets, doubts = [], []
-    for name in _table_names(files, table_file.SUFFIXES):
+def _is_named_as_guesses(name: str) -> bool:
+    return bool(_NOT_LABELS.search(posixpath.basename(name)))
+
+
+def _sheets(
+    files: Files, config: DataConfig
+) -> tuple[list[Sheet], list[tuple[str, UserError]], list[str]]:
+    """The tables that label these images, the faults of those that might, and those of guesses."""
+    sheets: list[Sheet] = []
+    doubts, guesses = [], []
+
+    def names() -> Iterator[str]:
+        for shards in _tables(files, table_file.SUFFIXES):
+            before = len(sheets)
+            yield from shards[:_MOST_TEXT_TABLES]
+            # Numbered files that label no images are notes on one image each, and may be very many.
+            if len(sheets) > before:
+                yield from shards[_MOST_TEXT_TABLES:]
+
+    for name in names():
         part = _part_of_table(name)
         try:
-            table = _read(files, name)
-            if not _GUESS_COLUMNS.intersection(table.columns):
+            table = None if _is_named_as_guesses(name) else _read(files, name)
+            if table is None or _GUESS_COLUMNS.intersection(table.columns):
+                guesses.append(name)
+            else:
                 sheets.append(Sheet.of(table, files, config, posixpath.dirname(name), part))
         except NoImages:
             continue
@@ -146,7 +175,7 @@ def _sheets(files: Files, config: DataConfig) -> tuple[list[Sheet], list[tuple[s
     trained = {sheet.columns.labels for sheet in sheets if sheet.part in (None, "train")}
     if trained or broken:
         sheets = [s for s in sheets if not s.columns.is_guess or s.columns.labels in trained]
-    return sheets, doubts
+    return sheets, doubts, guesses
 
 
 def _one_set(sheets: list[Sheet], path: Path) -> list[Sheet]:
@@ -165,14 +194,17 @@ def _one_set(sheets: list[Sheet], path: Path) -> list[Sheet]:
                 f"{path} has only {len(names):,} of the {int(shard[1]):,} shards like {names[0]}. "
                 "Copy the rest, or name one file as data.source."
             )
-    return sorted(sheets, key=lambda sheet: sheet.columns.is_guess)
+    # The first one's columns give the classes and the groups.
+    return sorted(sheets, key=lambda s: (s.columns.is_guess, s.part not in (None, "train")))
 
 
 def _with_parts_of_paths(listing: Listing, config: DataConfig) -> Listing:
     """A table that gives no parts keeps those of its images' folders."""
     if listing.is_held_out.any() or config.split_column is not None:
         return listing
-    parts = np.array([roles.part_of_path(name) or "" for name in listing.keys])
+    # The folders above all of the images, such as ~/dev, say nothing about any one of them.
+    root = os.path.commonprefix(list(listing.keys)).rfind("/") + 1  # noqa: RUF071
+    parts = np.array([roles.part_of_path(name[root:]) or "" for name in listing.keys])
     held_out = next((part for part in ("val", "test") if part in parts), None)
     if not held_out or "train" not in parts:
         return listing
@@ -210,16 +242,24 @@ def _joined(listing: Listing, held_out: Listing) -> Listing:
 
 def _with_held_out_table(listing: Listing, files: Files, config: DataConfig) -> Listing:
     """Training images are often sorted into folders while a table labels the held-out ones."""
-    names = _table_names(files, (".csv", ".tsv", ".txt"))
+    tables = _tables(files, (".csv", ".tsv", ".txt"))
+    names = [shards[0] for shards in tables if not _is_named_as_guesses(shards[0])]
     for part, name in ((p, n) for p in ("val", "test") for n in names if _part_of_table(n) == p):
         try:
             table, place = _read(files, name), posixpath.dirname(name)
             sheet = Sheet.of(table, files, config, place, part, listing.classes)
-            extra = list_tables([sheet], files, multilabel=False)
         except UserError:  # It is some other text.
             continue
-        if set(extra.classes) <= set(listing.classes) and extra.is_held_out.all():
-            extra = extra.relabel(listing.classes)
+        given = sheet.columns.labels
+        labels = given if len(given) > 1 else [cell for cell in table.columns[given[0]] if cell]
+        if 2 * sum(map(set(listing.classes).__contains__, labels)) <= len(labels):
+            continue
+        # A class that only this table has is refused later, by its name.
+        extra = list_tables([sheet], files, multilabel=False)
+        if extra.is_held_out.all():
+            classes = tuple(dict.fromkeys(listing.classes + extra.classes))
+            listing = listing.relabel(classes)
+            extra = extra.relabel(classes)
             notes = [n for n in listing.notes if roles.part_mentioned(n.split("/")[0]) != part]
             return dataclasses.replace(
                 _joined(listing, extra),
