@@ -70,6 +70,10 @@ class _Row(NamedTuple):
     def image(self) -> str:
         return self.cell(self.sheet.columns.image)
 
+    def spells(self, name: str) -> bool:
+        """Whether it gives this file's path exactly."""
+        return name == self.image or name == self.sheet.locator.as_given(self.image)
+
     def cell(self, column: str) -> str:
         return self.sheet.table.columns[column][self.number]
 
@@ -216,11 +220,7 @@ _ByImage = dict[tuple[str, str], list[_Row]]
 def _by_image(rows: list[_Row], files: Files) -> tuple[_ByImage, list[Skipped]]:
     """The rows of each file and part, and those whose file is missing."""
     names = [_file_of(row, files) for row in rows]
-    loose = {
-        index
-        for index, (row, name) in enumerate(zip(rows, names, strict=True))
-        if name and not row.sheet.table.embedded and name != row.sheet.locator.as_given(row.image)
-    }
+    loose = {index for index, name in enumerate(names) if name and not rows[index].spells(name)}
     homes = Homes()
     for row, name in zip(rows, names, strict=True) if loose else ():
         if name:
