@@ -18,6 +18,8 @@ from flaxcnn.files import read_json
 _PACKAGE = Path(__file__).parent
 # A wheel has them inside the package, and a checkout beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# The source in run.json of a run that was given its data from Python.
+_IN_MEMORY = "the data in memory"
 
 
 def find_config(name: str | Path) -> Path:
@@ -57,15 +59,12 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     is_stored = path.name == "config.json" and path.with_name("run.json").exists()
     if is_stored or path.resolve().is_relative_to(SHIPPED.resolve()):
         config = override(config, {"inherited": _changed_settings(config)})
-    if is_stored and _had_data_in_memory(path.with_name("run.json")):
+    if (
+        is_stored
+        and read_json(path.with_name("run.json")).get("data", {}).get("source") == _IN_MEMORY
+    ):
         config = override(config, {"data.source": ""})  # The run never read the one it names.
     return override(config, overrides or {})
-
-
-def _had_data_in_memory(record: Path) -> bool:
-    from flaxcnn.data.sources.arrays import IN_MEMORY  # Slow to import, and seldom needed.
-
-    return bool(read_json(record).get("data", {}).get("source") == IN_MEMORY)
 
 
 def _changed_settings(config: ConfigDict | Mapping[str, Any]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """What a file in configs/studies describes: rows of a table, each a config."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -15,9 +15,9 @@ Kind = Literal["train", "select", "measure"]
 # Every augmentation is off at False, 0 or None. `alternate_flip` does nothing without `flip`, and
 # stored runs hold their recipe's value of it.
 NO_AUGMENTATION = {
-    f"augment.{option.name}": type(option.default)()
-    for option in fields(AugmentConfig)
-    if option.name != "alternate_flip"
+    f"augment.{name}": type(default)()
+    for name, default in asdict(AugmentConfig()).items()
+    if name != "alternate_flip"
 }
 
 
