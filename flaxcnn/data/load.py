@@ -136,27 +136,34 @@ def load_labelled(
 def _best_reading(
     list_with: Callable[..., Listing], known: Sequence[str], source: str, trained_with: DataConfig
 ) -> Listing:
-    """The first that gives the model's classes: with the options of its training, or without."""
+    """With the options that the model was trained with, where they fit this source."""
     options = "image_column", "label_column", "label_pattern"
     hints = {key: value for key in options if (value := getattr(trained_with, key))}
-    readings = [hints, {}] if hints else [{}]
-    # Photos that were sorted into class folders since keep their old names.
+    try:
+        hinted = list_with(**hints)
+    except UserError:
+        if not hints:
+            raise
+        return list_with()
     places = {Path(each).expanduser().resolve() for each in (source, trained_with.source)}
-    if trained_with.label_pattern and len(places) > 1:
-        readings.reverse()
-    listings, errors = [], []
-    for reading_options in readings:
-        try:
-            listings.append(listing := list_with(**reading_options))
-        except UserError as error:
-            errors.append(error)
-            continue
-        if set(listing.classes_of()) <= set(known):
-            is_unused = trained_with.label_pattern and not reading_options
-            return listing.noting("Not using data.label_pattern.") if is_unused else listing
-    if not listings:
-        raise errors[-1]
-    return max(listings, key=lambda listing: len(set(listing.classes_of()).intersection(known)))
+    if not trained_with.label_pattern or len(places) == 1:
+        return hinted
+    try:
+        own = list_with()
+    except UserError:
+        return hinted
+    if not set(own.classes_of()) <= set(known):
+        return hinted
+    # Sorting photos into folders corrects a few of their names. Batches agree only by chance.
+    by_name, by_folder = (_labelled_keys(each.relabel(tuple(known))) for each in (hinted, own))
+    if len(by_name & by_folder) < 0.75 * len(by_name):
+        return hinted.noting("The labels come from data.label_pattern, and not from the folders.")
+    return own.noting("The labels come from the source itself, and not from data.label_pattern.")
+
+
+def _labelled_keys(listing: Listing) -> set[tuple[str, bytes]]:
+    rows = zip(listing.keys, listing.with_label_rows().labels, strict=True)
+    return {(key, np.flatnonzero(row).tobytes()) for key, row in rows}
 
 
 def with_validation(

@@ -189,10 +189,20 @@ def test_a_holdout_folder_is_a_test_set(tmp_path, load):
     ).is_test_set
 
 
-def test_class_folders_overrule_the_pattern_of_another_source(tmp_path):
-    names = ["cat/cat.1.png", "cat/dog.2.png", "dog/dog.3.png"]
+@pytest.mark.parametrize(
+    ("folders", "is_own_source", "expected"),
+    [("aaaab", False, "aaaab"), ("aaaab", True, "aaabb"), ("ababa", False, "aaabb")],
+    ids=["corrected", "trained on", "batches"],
+)
+def test_class_folders_beside_a_runs_pattern(tmp_path, folders, is_own_source, expected):
+    names = [f"{folder}/{'aaabb'[n]}.{n}.png" for n, folder in enumerate(folders)]
     root = str(write_noise(tmp_path, names))
-    for trained_on, expected in ("elsewhere", [0, 0, 1]), (root, [0, 1, 1]):
-        options = DataConfig(source=trained_on, label_pattern=r"^(\w+)\.")
-        split, _ = load_labelled(root, ("cat", "dog"), Framing((4, 4)), trained_with=options)
-        assert (split.names, split.labels.tolist()) == (tuple(names), expected)
+    options = DataConfig(source=root if is_own_source else "elsewhere", label_pattern=r"^(\w+)\.")
+    split, _ = load_labelled(root, ("a", "b"), Framing((4, 4)), trained_with=options)
+    found = dict(zip(split.names, split.labels, strict=True))
+    assert "".join("ab"[found[name]] for name in names) == expected
+
+
+def test_unlabelled_test_folders_do_not_make_train_a_class(tmp_path, load):
+    names = files("train/{c}/{n}.png", "test_stg1/{c}{n}.png", "test_stg2/{c}{n}.png")
+    assert counts(load(write_noise(tmp_path, names))) == SPLIT

@@ -1,5 +1,7 @@
 """Tables as data sets ship them: beside folders, beside each other, and with other columns."""
 
+import shutil
+
 import pytest
 
 from flaxcnn.config import DataConfig
@@ -153,6 +155,7 @@ def test_a_column_of_zeros_and_ones_among_others_is_no_group(root, table):
     ("column", "cell", "message"),
     [
         ("Patient ID", "{}", "share their patient_id"),
+        ("patient", "{}", "share their patient_id"),
         ("patient_id", "{}.0", "share their patient_id"),
         ("patient_id", "00{}", "share their patient_id"),
         ("subject", "{}", "one name in both"),
@@ -199,3 +202,56 @@ def test_the_training_tables_groups_hold_beside_a_test_table_without_any(root, t
     table("train.csv", "id,label,patient", lambda n: (n, n % 2, n // 4))
     table("test.csv", "id,label", lambda n: (n, 0))
     assert len({int(name[6:-4]) // 4 for name in load(root).test.names}) == 1
+
+
+def test_a_missing_picture_is_not_replaced_by_its_mask(tmp_path, table, load):
+    names = [f"case{n}/{kind}/a{n}.png" for n in range(20) for kind in ("images", "masks")]
+    write_noise(tmp_path, names[1:])
+    assert len(load(table("labels.csv", "id,label", lambda n: (f"a{n}", n % 2))).skipped) == 1
+
+
+def test_copies_of_most_images_do_not_hide_the_rest(tmp_path, table, load):
+    write_noise(tmp_path, [f"images/{n}.png" for n in range(20)])
+    shutil.copytree(tmp_path / "images", tmp_path / "train", ignore=shutil.ignore_patterns("?.png"))
+    data = load(table("labels.csv", "id,label", lambda n: (n, n % 2)))
+    assert counts(data) == {"0": (8, 2), "1": (8, 2)}
+
+
+def test_a_table_for_each_image_does_not_overrule_the_folders(tmp_path, table, load):
+    write_noise(tmp_path, [f"{'ab'[n % 2]}/{n:04}.png" for n in range(30)])
+    for image in range(30):
+        table(f"boxes/{image:04}.csv", "file,class", lambda _, n=image: (f"{n:04}.png", n % 3), 1)
+    assert load(tmp_path).classes == ("a", "b")
+
+
+def test_names_stay_whole_where_an_image_has_a_row_for_each_label(root, table):
+    names = "apple rust", "apple scab", "pear rust", "pear scab"
+    source = table("train.csv", "id,label", lambda n: (n % 20, names[(n + n // 20) % 4]), 21)
+    assert load_dataset(DataConfig(source=str(source)), 0, multilabel=True).classes == names
+
+
+def test_a_sparse_group_column_beside_a_whole_one_is_only_counted(root, table, load):
+    header = "id,label,patient_id,lesion_id"
+    data = load(table("train.csv", header, lambda n: (n, n % 2, n // 4, "" if n % 5 else n)))
+    assert "16 rows give no 'lesion_id'" in data.notes[-1]
+
+
+@pytest.mark.parametrize(("labels", "held_out"), [("ab", "test_part1.csv table"), ("aa", "20%")])
+def test_a_held_out_table_is_read_whole_unless_it_has_placeholders(
+    tmp_path, table, load, labels, held_out
+):
+    names = [f"train/{'ab'[n % 2]}/{n}.png" for n in range(30)]
+    write_noise(tmp_path, names + [f"test/t{shard}{n}.png" for shard in "12" for n in range(3)])
+    for shard in "12":
+        table(
+            f"test_part{shard}.csv", "id,label", lambda n, s=shard: (f"t{s}{n}", labels[n % 2]), 3
+        )
+    data = load(tmp_path)
+    assert (len(data.test), data.held_out[: len(held_out)]) == (6, held_out)
+
+
+def test_a_label_column_that_the_held_out_table_lacks_is_not_all_zeros(root, table):
+    table("train.csv", "id,a,b,c", lambda n: (n, n % 2, n % 3 % 2, n % 5 % 2))
+    table("test.csv", "id,a,b", lambda n: (n, n % 2, n % 3 % 2))
+    with pytest.raises(UserError, match=r"test\.csv lacks the label columns 'c'"):
+        load_dataset(DataConfig(source=str(root)), 0, multilabel=True)

@@ -57,7 +57,9 @@ SAME = {
     "late notes without a name": text(
         ("path", "label", ""), [(*row, f"note {n}" * (n > 9)) for n, row in enumerate(ROWS)]
     ),
-    "a note of two lines": text(("path", "label", "note"), [(*r, '"a, b\nc, d, e"') for r in ROWS]),
+    "a note of two lines": text(
+        ("path", "label", "note"), [(*r, '"a, b\nc, d, e\nsee, 1.png"') for r in ROWS]
+    ),
     "ticks": text(("image", "007", "NA"), [(p, "1," if y == "007" else ",1") for p, y in ROWS]),
     "joined": CLEAN + CLEAN,
     "pandas index": text(("", "kind", "file"), [(n, y, p) for n, (p, y) in enumerate(ROWS)]),
@@ -114,6 +116,10 @@ def test_tables_as_people_save_them(table, load, form):
                 ("path", "label", "patient"), [(*r, "" if n % 4 else n) for n, r in enumerate(ROWS)]
             ),
             "'patient' is blank in 30 rows, such as row 3",
+        ),
+        (
+            text(("id", "label", "note"), [(p[7:10], y, '"' * (p[9] == "3")) for p, y in ROWS]),
+            "several lines in row 5",
         ),
         (CLEAN.replace("003.png,NA", "003.png,na"), "'NA' and 'na'"),
         (

@@ -1,55 +1,88 @@
 """The columns of a table that say which images share a patient, a video or a day."""
 
+import functools
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from flaxcnn.data import split
-from flaxcnn.data.checks import MAX_BAD_SHARE
 from flaxcnn.data.sources.columns import key_of
 from flaxcnn.data.sources.table_file import Table
 
+_ENDING = re.compile(r"(?<=...)(instanceuid|uid|id|no|nr|num|number|code)$")
 _TIME_OF_DAY = re.compile(r"(?<=\d)[ t]\d\d?:\d\d.*")
 # Spreadsheets drop the zeros of 007, and pandas writes 7.0 in a column with a gap.
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:\.0+)?")
 
 
-def fault(chosen: Sequence[tuple[Table, Sequence[str]]]) -> str:
-    """Why these tables' group columns would only seem to keep images together, or ""."""
-    chosen = [(table, names) for table, names in chosen if names]
+# Each table, the training one first, with its group columns.
+Chosen = Sequence[tuple[Table, Sequence[str]]]
+
+
+def fault(chosen: Chosen) -> str:
+    """Why these columns would only seem to keep images together, or ""."""
+    first, first_names = chosen[0]
     for table, names in chosen:
-        first, first_names = chosen[0]
-        if set(map(key_of, names)).isdisjoint(map(key_of, first_names)):
+        if names and first_names and set(_kinds(names)).isdisjoint(_kinds(first_names)):
             return (
                 f"{first.name} groups its rows by {first_names[0]!r}, and {table.name} by "
                 f"{names[0]!r}. Give the column one name in both, or set data.group_column=''."
             )
+        if any(all(table.columns[name]) for name in names):
+            continue
         for name in names:
-            cells = table.columns[name]
-            filled = [_value(cell) for cell in cells if cell]
-            has_gaps = len(filled) < (1 - MAX_BAD_SHARE) * len(cells)
-            if has_gaps and len(set(filled)) > 0.9 * len(filled):
+            if _was_merged(cells := table.columns[name]):
                 return (
-                    f"{name!r} is blank in {len(cells) - len(filled):,} rows, such as "
-                    f"{table.row(cells.index(''))}, and its values hardly repeat, as when cells "
-                    "were merged. Give every row its value, or set data.group_column to another "
-                    "column or to ''."
+                    f"{name!r} is blank in {cells.count(''):,} rows, such as "
+                    f"{table.row(cells.index(''))}, as when cells were merged. Give every row its "
+                    "value, or set data.group_column to another column or to ''."
                 )
     return ""
 
 
-def numbers(count: int, cells: Iterable[tuple[int, str, str]]) -> np.ndarray:
-    """Each image's group, from its position, a column's name and its cell there.
+def gaps(chosen: Chosen) -> Iterator[str]:
+    """Notes on the rows whose groups are unknown."""
+    first_names = chosen[0][1]
+    for name, kind in zip(first_names, _kinds(first_names), strict=True):
+        count = 0
+        for table, names in chosen:
+            own = dict(zip(_kinds(names), names, strict=True)).get(kind)
+            count += table.columns[own].count("") if own else len(table.row_numbers)
+        if count:
+            yield f"{count:,} rows give no {name!r}, so it cannot keep them with any others."
+
+
+def numbers(count: int, rows: Iterable[tuple[int, tuple[str, ...], Iterable[str]]]) -> np.ndarray:
+    """Each image's group, from its position, and the names and cells of its group columns.
 
     Images are together if they share a value in any column. A blank is shared by none.
     """
     firsts: dict[tuple[str, str], int] = {}
     pairs = [(0, 0)] if count else []
-    for position, column, cell in cells:
-        if cell:
-            pairs.append((position, firsts.setdefault((key_of(column), _value(cell)), position)))
+    kinds = functools.cache(_kinds)
+    for position, names, cells in rows:
+        for kind, cell in zip(kinds(names), cells, strict=True):
+            if cell:
+                pairs.append((position, firsts.setdefault((kind, _value(cell)), position)))
     return split.linked(count, *np.array(pairs, int).reshape(-1, 2).T)
+
+
+def _kinds(names: Sequence[str]) -> list[str]:
+    """Patient ID in one table is patient in another. Within a table, they are two columns."""
+    kinds = [_ENDING.sub("", key_of(name)) for name in names]
+    return [
+        kind if kinds.count(kind) == 1 else name for kind, name in zip(kinds, names, strict=True)
+    ]
+
+
+def _was_merged(cells: list[str]) -> bool:
+    """Merged cells are saved as a value followed by blanks."""
+    filled = [_value(cell) for cell in cells if cell]
+    if not cells[0] or 3 * len(filled) > 2 * len(cells) or 2 * len(set(filled)) <= len(filled):
+        return False
+    return not any(cell and cell == below for cell, below in itertools.pairwise(cells))
 
 
 def _value(cell: str) -> str:

@@ -9,7 +9,7 @@ from flaxcnn.data.sources.table_file import LABEL_SEPARATOR
 _LIST = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}")
 
 
-def rewritten(cells: Collection[str]) -> dict[str, str]:
+def rewritten(cells: Collection[str], has_row_per_label: bool) -> dict[str, str]:
     """Each of a column's distinct cells as `a;b`, or nothing if they are no such lists."""
     cells = [cell for cell in cells if cell]
     lists = {
@@ -18,8 +18,9 @@ def rewritten(cells: Collection[str]) -> dict[str, str]:
     }
     if 2 * len(lists) > len(cells):
         return {cell: LABEL_SEPARATOR.join(map("".join, found)) for cell, found in lists.items()}
-    # Beside a;b, commas and spaces are parts of names.
-    for separator in "|" if any(LABEL_SEPARATOR in cell for cell in cells) else "|, ":
+    # Where labels are listed in another way already, commas and spaces are parts of names.
+    is_listed = has_row_per_label or any(LABEL_SEPARATOR in cell for cell in cells)
+    for separator in "|" if is_listed else "|, ":
         parts = {
             cell: set(map(str.strip, re.split(f"[{separator}{LABEL_SEPARATOR}]", cell))) - {""}
             for cell in cells

@@ -121,11 +121,15 @@ class Layout:
 
     def is_class(self, train: str, folders: Folders) -> bool:
         """Whether a training folder with no held-out one beside it is a class, as beside bus/."""
-        others = [name for name in folders if name != train and not roles.has_role(name)]
+        others = [
+            name
+            for name in folders
+            if name != train and not roles.has_role(name) and not roles.part_mentioned(name)
+        ]
         if train in self.insisted and any(name in self.insisted for name in others):
             return True
         is_outnumbered = sum(len(folders[name]) for name in others) >= len(folders[train])
-        if is_outnumbered and not self.insisted:
+        if is_outnumbered and len(others) > 1 and not self.insisted:
             name, rest = folders[train][0]
             raise UserError(
                 f"In {self.path}, {train}/ could be the training part, or a class like "

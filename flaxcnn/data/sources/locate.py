@@ -6,16 +6,21 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable
 
+from flaxcnn.data.dataset import UnreadableImage
 from flaxcnn.data.listing import composed
 from flaxcnn.data.sources import roles
 from flaxcnn.data.walk import Files, has_image_suffix
+
+# A folder in which a fifth of the names belong to other pictures is numbered like their folder.
+_WEIGHT_OF_A_LOSS = 4
+_Place = tuple[str, str, bool]
 
 
 class Locator:
     """`folder` is the table's, within `files`, and `part` is the one that its name gives."""
 
     def __init__(self, files: Files, folder: str = "", part: str | None = None) -> None:
-        self._files, self._folder, self._part = files, folder, part
+        self._files, self._folder, self.part = files, folder, part
         self.location = files.location
 
     def as_given(self, cell: str) -> str:
@@ -36,9 +41,9 @@ class Locator:
         wanted = posixpath.basename(_as_path(cell))
         preferences = (
             lambda name: name.startswith(self._folder),
-            lambda name: not any(map(roles.is_annotations, name.split("/")[:-1])),
+            lambda name: not _is_annotation(name),
             lambda name: _plain(name).endswith(wanted),
-            lambda name: roles.part_of_path(name) == (part or self._part or "train"),
+            lambda name: roles.part_of_path(name) == (part or self.part or "train"),
             lambda name: label in name.split("/")[:-1],
         )
         for is_preferred in preferences if len(found) > 1 else ():
@@ -60,11 +65,11 @@ class Locator:
     def _index(self) -> tuple[list[str], list[str]]:
         """Sorted by their paths read backwards, so that those with one ending are neighbours."""
         # Rows of val.csv often lie among the training images, but never among the test ones.
-        allowed = None, self._part, "train" if self._part == "val" else None
+        allowed = None, self.part, "train" if self.part == "val" else None
         pairs = sorted(
             (_backwards(_plain(name)), name)
             for name in filter(has_image_suffix, self._files.all_names)
-            if not self._part or roles.part_of_path(name) in allowed
+            if not self.part or roles.part_of_path(name) in allowed
         )
         return [key for key, _ in pairs], [name for _, name in pairs]
 
@@ -75,22 +80,43 @@ class Homes:
     A row whose own file is missing must not get the mask or the test image of the same name.
     """
 
-    def __init__(self) -> None:
-        self._votes: Counter[tuple[str, str, bool]] = Counter()
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._votes: Counter[_Place] = Counter()
+        # For each place, a file that was passed over there and the one chosen instead.
+        self._examples: dict[_Place, tuple[str, str]] = {}
+        self._has_pictures = False
+        self._are_copies = functools.cache(self._start_alike)
 
     def count(self, chosen: str, namesakes: Iterable[str], part: str, label: str) -> None:
-        home = self._places([chosen], part, label)
-        self._votes.update(home)
-        self._votes.subtract(self._places(namesakes, part, label) - home)
+        self._votes[home := _place(chosen, part, label)] += 1
+        self._has_pictures |= not _is_annotation(chosen)
+        for name in namesakes:
+            if (place := _place(name, part, label)) != home:
+                self._votes[place] -= _WEIGHT_OF_A_LOSS
+                self._examples.setdefault(place, (name, chosen))
 
     def is_home(self, name: str, part: str, label: str) -> bool:
-        return all(self._votes[place] >= 0 for place in self._places([name], part, label))
+        place = _place(name, part, label)
+        if self._has_pictures and _is_annotation(name) and not place[2]:
+            return False
+        return self._votes[place] >= 0 or self._are_copies(*self._examples[place])
 
-    @staticmethod
-    def _places(names: Iterable[str], part: str, label: str) -> set[tuple[str, str, bool]]:
-        """A class's folder is home to the rows of that class only."""
-        folders = (name.rpartition("/")[0] for name in names)
-        return {(folder, part, label in folder.split("/")) for folder in folders}
+    def _start_alike(self, one: str, other: str) -> bool:
+        try:
+            return self._files.read(one, 2**16) == self._files.read(other, 2**16)
+        except UnreadableImage:
+            return False
+
+
+def _place(name: str, part: str, label: str) -> _Place:
+    """A class's folder is home to the rows of that class only."""
+    folder = name.rpartition("/")[0]
+    return folder, part, label in folder.split("/")
+
+
+def _is_annotation(name: str) -> bool:
+    return any(map(roles.is_annotations, name.split("/")[:-1]))
 
 
 def _plain(name: str) -> str:

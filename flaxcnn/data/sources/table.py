@@ -37,18 +37,16 @@ class Sheet:
 
     @classmethod
     def of(
-        cls,
-        table: Table,
-        files: Files,
-        config: DataConfig,
-        folder: str = "",
-        part: str | None = None,
-        known_classes: Collection[str] = (),
+        cls, table: Table, locator: Locator, config: DataConfig, known_classes: Collection[str] = ()
     ) -> "Sheet":
         if not table.row_numbers:
             raise columns.NoImages(f"{table.name} has only a header. Add a row for each image.")
-        locator = Locator(files, folder, part)
-        return cls(table, columns.choose(table, config, locator, known_classes), locator, part)
+        chosen = columns.choose(table, config, locator, known_classes)
+        return cls(table, chosen, locator, locator.part)
+
+    @property
+    def images(self) -> list[str]:
+        return self.table.columns[self.columns.image]
 
 
 class _Row(NamedTuple):
@@ -84,15 +82,15 @@ def list_tables(sheets: Sequence[Sheet], files: Files, multilabel: bool) -> List
     if not labelled:
         column = some_of(map(repr, sheets[0].columns.labels))
         raise UserError(f"No row of {sheets[0].table.name} has a label in {column}. Fill them in.")
-    tested = {row.labels for row in rows if row.part == "test"} - {None}
-    # A competition's test rows often all have one label, for the entrant to replace.
-    if len(tested) == 1 and labelled["train"] and labelled["test"] >= _FEWEST_PLACEHOLDERS:
+    tested = [row.labels for row in rows if row.part == "test" and row.labels is not None]
+    if labelled["train"] and are_placeholders(tested):
         del labelled["test"]
     held_out = next((part for part in ("val", "test") if labelled[part]), "")
     unused = Counter(row.part for row in rows if row.part not in ("train", held_out))
     rows = [row for row in rows if row.part not in unused]
     skipped = [Skipped(row.place, "it has no label") for row in rows if row.labels is None]
     rows = [row for row in rows if row.labels is not None]
+    used = list({id(row.sheet): row.sheet for row in rows}.values())
     if embedded := [sheet.table.embedded for sheet in sheets if sheet.table.embedded]:
         places = {name: place for _, found, _ in embedded for name, place in found.items()}
         files = Packed(files.location, places, [entry for *_, entry in embedded])
@@ -114,9 +112,10 @@ def list_tables(sheets: Sequence[Sheet], files: Files, multilabel: bool) -> List
         )
         missing += conflicts
 
-    classes, is_declared = _classes(sheets, rows)
+    classes, is_declared = _classes(used, rows)
     keys, labels = list(by_image), _labels(by_image, classes, multilabel)
-    grouped_by = sheets[0].columns.groups
+    grouping = [(sheet.table, sheet.columns.groups) for sheet in used]
+    grouped_by = used[0].columns.groups
     listing = Listing(
         files,
         classes,
@@ -128,11 +127,12 @@ def list_tables(sheets: Sequence[Sheet], files: Files, multilabel: bool) -> List
         skipped=(*skipped, *missing),
         notes=(
             *_description(sheets),
+            *groups.gaps(grouping),
             *(f"Not using the {count:,} {part} rows." for part, count in unused.items()),
         ),
         groups=_groups(by_image) if grouped_by else None,
         grouped_by=" and ".join(grouped_by),
-        group_fault=groups.fault([(sheet.table, sheet.columns.groups) for sheet in sheets]),
+        group_fault=groups.fault(grouping),
     )
     # The order of the rows must not matter. This is the order that folders give.
     order = np.argsort(np.array([composed(name) for name, _ in keys], object), kind="stable")
@@ -141,16 +141,19 @@ def list_tables(sheets: Sequence[Sheet], files: Files, multilabel: bool) -> List
     return listing.take(order[np.argsort(listing.is_held_out[order], kind="stable")])
 
 
+def are_placeholders(test_labels: Collection[object]) -> bool:
+    """A competition's test rows often all have one label, for the entrant to replace."""
+    return len(set(test_labels)) == 1 and len(test_labels) >= _FEWEST_PLACEHOLDERS
+
+
 def _rows(sheet: Sheet, multilabel: bool) -> Iterator[_Row]:
     table, names, split_column = sheet.table, sheet.columns.labels, sheet.columns.split
 
-    first, images = table.columns[names[0]], table.columns[sheet.columns.image]
+    first = table.columns[names[0]]
     meant = _as_meant(distinct := set(first))
     if multilabel and names[0] not in table.declared:
-        different_rows = len(set(zip(images, first, strict=True)))
-        # With more, an image has a row for each label, and a cell is never a list.
-        if different_rows <= (1 + MAX_BAD_SHARE) * len(set(images)):
-            meant |= label_lists.rewritten(distinct - meant.keys())
+        has_row_per_label = len(set(zip(sheet.images, first, strict=True))) > len(set(sheet.images))
+        meant |= label_lists.rewritten(distinct - meant.keys(), has_row_per_label)
     # Where no cell says 0, the labels were ticked and the rest left blank.
     has_ticks = all(columns.truth(c) is not False for n in names for c in set(table.columns[n]))
 
@@ -221,7 +224,7 @@ def _by_image(rows: list[_Row], files: Files) -> tuple[_ByImage, list[Skipped]]:
     """The rows of each file and part, and those whose file is missing."""
     names = [_file_of(row, files) for row in rows]
     loose = {index for index, name in enumerate(names) if name and not rows[index].spells(name)}
-    homes = Homes()
+    homes = Homes(files)
     for row, name in zip(rows, names, strict=True) if loose else ():
         if name:
             homes.count(name, row.sheet.locator.namesakes(row.image), row.part, row.label)
@@ -269,6 +272,13 @@ def _limit(skipped: list[Skipped], total: int, problem: str, fix: str) -> None:
 def _classes(sheets: Sequence[Sheet], rows: list[_Row]) -> tuple[tuple[str, ...], bool]:
     """And whether the table declares them."""
     names = sheets[0].columns.labels
+    for sheet in sheets if len(names) > 1 else ():
+        lacking = [name for name in names if name not in sheet.columns.labels]
+        if lacking and len(sheet.columns.labels) > 1:
+            raise UserError(
+                f"{sheet.table.name} lacks the label columns {some_of(map(repr, lacking))} of "
+                f"{sheets[0].table.name}. Add them, or list those to use in data.label_column."
+            )
     declared = list(names) if len(names) > 1 else sheets[0].table.declared.get(names[0], [])
     found = {label for labels in {row.labels for row in rows} for label in labels or ()}
     return (*declared, *sorted(found.difference(declared))), bool(declared)
@@ -289,10 +299,9 @@ def _labels(by_image: _ByImage, classes: Sequence[str], multilabel: bool) -> np.
 
 def _groups(by_image: _ByImage) -> np.ndarray:
     cells = (
-        (position, name, row.cell(name))
+        (position, row.sheet.columns.groups, map(row.cell, row.sheet.columns.groups))
         for position, rows in enumerate(by_image.values())
         for row in rows
-        for name in row.sheet.columns.groups
     )
     return groups.numbers(len(by_image), cells)
 

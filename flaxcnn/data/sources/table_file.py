@@ -105,7 +105,7 @@ def _rows(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]
             if cells == [_END]:
                 return
             cells = [cell.strip() for cell in cells]
-            if any(_holds_rows(cell, delimiter) for cell in cells if "\n" in cell or "\r" in cell):
+            if any(_holds_rows(c, delimiter, len(cells)) for c in cells if "\n" in c or "\r" in c):
                 raise UserError(
                     f"A cell runs over several lines in row {number} of {name}, and takes in the "
                     "rows below. Close its quote."
@@ -118,10 +118,12 @@ def _rows(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]
         ) from None
 
 
-def _holds_rows(cell: str, delimiter: str) -> bool:
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
     """Whether a cell of several lines comes from a stray quote, and is no note."""
-    lines = (line.split(delimiter) for line in cell.splitlines()[1:] if delimiter in line)
-    return cell.endswith(_END) or any(has_image_suffix(c.strip()) for line in lines for c in line)
+    lines = [line.split(delimiter) for line in cell.splitlines()[1:]]
+    rows = [line for line in lines if len(line) == width]
+    names_image = any(has_image_suffix(each.strip()) for row in rows for each in row)
+    return cell.endswith(_END) or names_image or len(rows) > max(2, len(lines) / 2)
 
 
 def _check_titles(name: str, titles: _Numbered, rows: _Numbered) -> None:

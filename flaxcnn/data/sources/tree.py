@@ -1,6 +1,7 @@
 """A folder or an archive, whose labels may be in its folders, its file names or its tables."""
 
 import dataclasses
+import functools
 import os
 import posixpath
 import re
@@ -16,7 +17,8 @@ from flaxcnn.data.listing import Listing, some_of
 from flaxcnn.data.sources import folder, roles, table_file
 from flaxcnn.data.sources.columns import Doubt, NoImages
 from flaxcnn.data.sources.layout import Layout
-from flaxcnn.data.sources.table import Sheet, list_tables
+from flaxcnn.data.sources.locate import Locator
+from flaxcnn.data.sources.table import Sheet, are_placeholders, list_tables
 from flaxcnn.data.walk import Files, Folder
 from flaxcnn.errors import UserError
 
@@ -42,7 +44,7 @@ def list_table(path: Path, config: DataConfig, multilabel: bool) -> Listing:
     files = Folder(images)
     table = _read(Folder(path.parent), path.name)
     part = roles.part_mentioned(path.stem)
-    sheet = dataclasses.replace(Sheet.of(table, files, config, part=part), part=None)
+    sheet = dataclasses.replace(Sheet.of(table, Locator(files, part=part), config), part=None)
     return _with_parts_of_paths(list_tables([sheet], files, multilabel), config)
 
 
@@ -144,14 +146,16 @@ def _sheets(
     """The tables that label these images, the faults of those that might, and those of guesses."""
     sheets: list[Sheet] = []
     doubts, guesses = [], []
+    locator = functools.cache(functools.partial(Locator, files))
 
     def names() -> Iterator[str]:
         for shards in _tables(files, table_file.SUFFIXES):
             before = len(sheets)
             yield from shards[:_MOST_TEXT_TABLES]
-            # Numbered files that label no images are notes on one image each, and may be very many.
-            if len(sheets) > before:
+            if any(len(set(sheet.images)) > 1 for sheet in sheets[before:]):
                 yield from shards[_MOST_TEXT_TABLES:]
+            elif len(shards) > _MOST_TEXT_TABLES:  # They are notes on one image each.
+                del sheets[before:]
 
     for name in names():
         part = _part_of_table(name)
@@ -160,7 +164,7 @@ def _sheets(
             if table is None or _GUESS_COLUMNS.intersection(table.columns):
                 guesses.append(name)
             else:
-                sheets.append(Sheet.of(table, files, config, posixpath.dirname(name), part))
+                sheets.append(Sheet.of(table, locator(posixpath.dirname(name), part), config))
         except NoImages:
             continue
         except UserError as error:
@@ -242,27 +246,39 @@ def _joined(listing: Listing, held_out: Listing) -> Listing:
 
 def _with_held_out_table(listing: Listing, files: Files, config: DataConfig) -> Listing:
     """Training images are often sorted into folders while a table labels the held-out ones."""
-    tables = _tables(files, (".csv", ".tsv", ".txt"))
-    names = [shards[0] for shards in tables if not _is_named_as_guesses(shards[0])]
-    for part, name in ((p, n) for p in ("val", "test") for n in names if _part_of_table(n) == p):
+    tables = [t for t in _tables(files, (".csv", ".tsv", ".txt")) if not _is_named_as_guesses(t[0])]
+    locator = functools.cache(functools.partial(Locator, files))
+
+    def sheet_of(name: str, part: str) -> Sheet:
+        place = locator(posixpath.dirname(name), part)
+        return Sheet.of(_read(files, name), place, config, listing.classes)
+
+    for part, (name, *shards) in (
+        (part, table)
+        for part in ("val", "test")
+        for table in tables
+        if _part_of_table(table[0]) == part
+    ):
         try:
-            table, place = _read(files, name), posixpath.dirname(name)
-            sheet = Sheet.of(table, files, config, place, part, listing.classes)
+            sheet = sheet_of(name, part)
         except UserError:  # It is some other text.
             continue
         given = sheet.columns.labels
-        labels = given if len(given) > 1 else [cell for cell in table.columns[given[0]] if cell]
+        labels = given if len(given) > 1 else list(filter(None, sheet.table.columns[given[0]]))
         if 2 * sum(map(set(listing.classes).__contains__, labels)) <= len(labels):
             continue
-        # A class that only this table has is refused later, by its name.
-        extra = list_tables([sheet], files, multilabel=False)
-        if extra.is_held_out.all():
+        try:
+            sheets = [sheet, *(sheet_of(shard, part) for shard in shards)]
+            extra = list_tables(sheets, files, multilabel=False)
+        except UserError as error:
+            listing = listing.noting(f"Not using {name}: {error}")
+            continue
+        if extra.is_held_out.all() and not (part == "test" and are_placeholders(extra.labels)):
+            # A class that only this table has is refused later, by its name.
             classes = tuple(dict.fromkeys(listing.classes + extra.classes))
-            listing = listing.relabel(classes)
-            extra = extra.relabel(classes)
             notes = [n for n in listing.notes if roles.part_mentioned(n.split("/")[0]) != part]
             return dataclasses.replace(
-                _joined(listing, extra),
+                _joined(listing.relabel(classes), extra.relabel(classes)),
                 held_out=f"{name} table",
                 skipped=listing.skipped + extra.skipped,
                 notes=(*notes, *extra.notes),
