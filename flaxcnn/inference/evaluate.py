@@ -127,7 +127,7 @@ def _cautions(run: Run, split: Split) -> Iterator[str]:
         if repeats := data.get("repeats"):
             yield f"The model trained on {repeats:,} of these images, which flatters the score."
         if (run.summary() or {}).get("chosen_on_scored_images"):
-            yield "These images chose the model's epoch, which flatters the score."
+            yield "These images chose this or an earlier run's epoch, which flatters the score."
     elif seen := _count_seen(run, split):
         yield (
             f"The model trained on {seen:,} of these {len(split):,} images, which flatters the "

@@ -89,7 +89,10 @@ def warnings(runs: Runs) -> list[str]:
                 f"{name} also trained on {repeats:,} of its held-out images, which flatters it."
             )
         if run.scores.get("chosen_on_scored_images"):
-            found.append(f"{name} chose its epoch on its held-out images, which flatters it.")
+            found.append(
+                f"{name} is scored on images that chose its epoch or an earlier run's, which "
+                "flatters it."
+            )
         if run.state != "finished":
             found.append(
                 f"{name} is unfinished: {run.state}, with {run.epochs} of "

@@ -65,7 +65,7 @@ def epoch_choice(scores: Mapping[str, Any]) -> str | None:
     if scores.get("chosen_on_scored_images"):
         return (
             f"The scores are from epoch {kept} of {epochs}. The same held-out images chose that "
-            "epoch, so expect slightly lower scores on new images."
+            "epoch or an earlier run's, so expect slightly lower scores on new images."
         )
     if kept and kept != epochs:
         return (

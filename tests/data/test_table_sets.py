@@ -103,6 +103,7 @@ def test_tables_that_are_not_all_the_shards_of_one(root, table, load, names, mes
     ("header", "row", "options", "message"),
     [
         ("disease,male,female", lambda n: ("abc"[n % 3], n % 2, 1 - n % 2), {}, "Any of 'disease'"),
+        ("label,patient", lambda n: (n // 10, "NaN" if n % 5 else n), {}, "cells were merged"),
         ("target", lambda n: (n + 0.25,), {}, "look like measurements"),
         ("label,day", lambda n: (n // 10, n if n > 9 else 0), {}, "only the class '1'"),
         ("label,day", lambda n: (n % 2, n % 3), {"folds": 4}, "too few values of day for 4 folds"),

@@ -31,6 +31,9 @@ _FLAG = re.compile(r"is(train|training|val|valid|validation|test)(image|img|set)
 # Common beside 0/1 columns, and seldom the labels.
 _DETAILS = re.compile(r"k?fold|sex|gender|age|width|height")
 _ROW_NUMBERS = re.compile(r"|unnamed\d+|index|indexlevel\d+")
+# Empty, or a spreadsheet's error.
+BLANK = re.compile(r"|#(N/A|[A-Z/0]+[!?])")
+_NOT_A_NUMBER = re.compile(r"nan|n/a|null|<na>|-?inf", re.IGNORECASE)
 _SAMPLE = 200
 
 
@@ -80,6 +83,11 @@ def choose(
     labels = named or _remaining_labels(table, free)
     is_guess = not named and len(labels) == 1
     return Columns(images[0], tuple(labels), tuple(groups), next(iter(split), None), is_guess)
+
+
+def is_gap(cell: str) -> bool:
+    """A blank, or what programs write in place of one."""
+    return bool(BLANK.fullmatch(cell) or _NOT_A_NUMBER.fullmatch(cell))
 
 
 def truth(cell: str) -> bool | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from flaxcnn.data import split
-from flaxcnn.data.sources.columns import key_of
+from flaxcnn.data.sources.columns import is_gap, key_of
 from flaxcnn.data.sources.table_file import Table
 
 _ENDING = re.compile(r"(?<=...)(instanceuid|uid|id|no|nr|num|number|code)$")
@@ -30,10 +30,11 @@ def fault(chosen: Chosen) -> str:
                 f"{first.name} groups its rows by {first_names[0]!r}, and {table.name} by "
                 f"{names[0]!r}. Give the column one name in both, or set data.group_column=''."
             )
-        if any(all(table.columns[name]) for name in names):
+        columns = {name: _values(table, name) for name in names}
+        if any(map(all, columns.values())):
             continue
-        for name in names:
-            if _was_merged(cells := table.columns[name]):
+        for name, cells in columns.items():
+            if _was_merged(cells):
                 return (
                     f"{name!r} is blank in {cells.count(''):,} rows, such as "
                     f"{table.row(cells.index(''))}, as when cells were merged. Give every row its "
@@ -49,7 +50,7 @@ def gaps(chosen: Chosen) -> Iterator[str]:
         count = 0
         for table, names in chosen:
             own = dict(zip(_kinds(names), names, strict=True)).get(kind)
-            count += table.columns[own].count("") if own else len(table.row_numbers)
+            count += _values(table, own).count("") if own else len(table.row_numbers)
         if count:
             yield f"{count:,} rows give no {name!r}, so it cannot keep them with any others."
 
@@ -64,8 +65,8 @@ def numbers(count: int, rows: Iterable[tuple[int, tuple[str, ...], Iterable[str]
     kinds = functools.cache(_kinds)
     for position, names, cells in rows:
         for kind, cell in zip(kinds(names), cells, strict=True):
-            if cell:
-                pairs.append((position, firsts.setdefault((kind, _value(cell)), position)))
+            if value := _value(cell):
+                pairs.append((position, firsts.setdefault((kind, value), position)))
     return split.linked(count, *np.array(pairs, int).reshape(-1, 2).T)
 
 
@@ -79,13 +80,20 @@ def _kinds(names: Sequence[str]) -> list[str]:
 
 def _was_merged(cells: list[str]) -> bool:
     """Merged cells are saved as a value followed by blanks."""
-    filled = [_value(cell) for cell in cells if cell]
+    filled = list(filter(None, cells))
     if not cells[0] or 3 * len(filled) > 2 * len(cells) or 2 * len(set(filled)) <= len(filled):
         return False
     return not any(cell and cell == below for cell, below in itertools.pairwise(cells))
 
 
+def _values(table: Table, name: str) -> list[str]:
+    return list(map(_value, table.columns[name]))
+
+
+@functools.lru_cache(4096)
 def _value(cell: str) -> str:
+    if is_gap(cell):
+        return ""
     if number := _WHOLE_NUMBER.fullmatch(cell):
         return number[1]
     return _TIME_OF_DAY.sub("", cell.casefold()) if ":" in cell else cell.casefold()

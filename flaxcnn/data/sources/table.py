@@ -20,10 +20,7 @@ from flaxcnn.data.sources.table_file import LABEL_SEPARATOR, Table
 from flaxcnn.data.walk import Files
 from flaxcnn.errors import UserError
 
-# A blank, or a spreadsheet's error.
-_GAP = re.compile(r"|#(N/A|[A-Z/0]+[!?])")
 _FEWEST_PLACEHOLDERS = 5
-_NOT_A_NUMBER = re.compile(r"nan|n/a|null|<na>|-?inf", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -170,7 +167,7 @@ def _rows(sheet: Sheet, multilabel: bool) -> Iterator[_Row]:
             return tuple(dict.fromkeys(found)) or (() if cells[0] == "[]" else None)
         if has_ticks and any(cells):
             cells = tuple(cell or "0" for cell in cells)
-        if any(_GAP.fullmatch(cell) or _NOT_A_NUMBER.fullmatch(cell) for cell in cells):
+        if any(map(columns.is_gap, cells)):
             return None
         if wrong := [cell for cell in cells if columns.truth(cell) is None]:
             raise ValueError(wrong[0])
@@ -209,8 +206,8 @@ def _rows(sheet: Sheet, multilabel: bool) -> Iterator[_Row]:
 
 def _as_meant(labels: set[str]) -> dict[str, str]:
     """Undo what programs write for a gap in a column, and the 1.0 that a gap makes of 1."""
-    meant = {label: "" for label in labels if _GAP.fullmatch(label)}
-    gaps = {label: "" for label in labels if _NOT_A_NUMBER.fullmatch(label)}
+    meant = {label: "" for label in labels if columns.BLANK.fullmatch(label)}
+    gaps = {label: "" for label in labels if columns.is_gap(label)}
     numbers = labels - meant.keys() - gaps.keys()
     if all(re.fullmatch(r"-?\d+(\.0+)?", label) for label in numbers):
         meant |= gaps | {label: label.partition(".")[0] for label in numbers}
