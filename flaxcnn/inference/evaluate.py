@@ -58,7 +58,8 @@ def evaluate(
 
     def logits(flip: bool) -> np.ndarray:
         with counting("Evaluating", len(split)) as on_batch:
-            return predictor.logits(split.images, flip=flip, on_batch=on_batch)[:, scored]
+            found = predictor.logits(split.images, flip=flip, on_batch=on_batch)
+        return found.compress(scored, axis=1)
 
     single = logits(flip=False)
     scores = task.scores(single, labels) | {"skipped_files": len(skipped)}

@@ -6,12 +6,12 @@ import itertools
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flaxcnn import effects, files
+from flaxcnn import console, effects, files
 from flaxcnn.config import Config, ModelConfig, recipe_differences, validate
 from flaxcnn.config_files import load_config
 from flaxcnn.data import sources
@@ -88,7 +88,8 @@ def plan(
         with naming(row):
             settings = {**row.overrides, **kept, **overrides}
             configs[row.name] = validate(load_config(row.config, settings))
-    check_overrides(study, configs, overrides, [validate(run.config()) for run in stored])
+    begun = [validate(run.config()) for run in stored if run.path.parent.name in configs]
+    check_overrides(study, configs, overrides, begun)
     for row in rows:
         config = configs[row.name]
         if study.kind == "select" and config.data.validation_fraction is None:
@@ -119,7 +120,7 @@ def naming(row: Row) -> Iterator[None]:
 
 def check_new(trials: Sequence[Trial]) -> None:
     """Refuse now what training would refuse only at a row's turn. This reads the rows' data."""
-    checked = set()
+    new: dict[Config, Trial] = {}
     for trial in trials:
         config = trial.config
         # Nothing below depends on these, and a grid has many of them.
@@ -127,16 +128,21 @@ def check_new(trials: Sequence[Trial]) -> None:
         key = dataclasses.replace(
             config, seed=0, model=network_of(config.model), optimizer=optimizer, inherited=()
         )
-        if key in checked or claim.has_work(trial.run) or trial.outcome():
-            continue
-        checked.add(key)
+        if not (claim.has_work(trial.run) or trial.outcome()):
+            new.setdefault(key, trial)
+    read = set()
+    for number, trial in enumerate(new.values(), 1):
+        console.say(f"Checking {trial.row.name} ({number} of {len(new)})")
         try:
-            find_pretrained(registry.with_defaults(config.model))
-            Teacher.named_in(config)
+            find_pretrained(registry.with_defaults(trial.config.model))
+            Teacher.named_in(trial.config)
         except UserError:  # Another row may yet make the weights.
             continue
-        with naming(trial.row):
-            Setup.prepare(config)
+        # The notes on one data set are shown once.
+        notes = console.progress.capture() if trial.config.data in read else nullcontext()
+        read.add(trial.config.data)
+        with naming(trial.row), notes:
+            Setup.prepare(trial.config)
 
 
 def _plan_row(

@@ -102,7 +102,10 @@ class Setup:
             teacher = Teacher.named_in(config)
             split_seed = provenance.split_seed_for(config, teacher, pretrained)
         # A student's record also lists its teacher's images, which must not change its split.
-        seen = begun.trained_on() if begun and not train.teacher else provenance.seen_by(pretrained)
+        if begun and not train.teacher:
+            seen = begun.trained_on()
+        else:  # Without a fingerprint, the weights are the run's own, standing in for lost ones.
+            seen = provenance.seen_by(pretrained if start or not begun else None)
         kept = begun.kept() if begun else None
         dataset = _load(config, custom, pretrained, split_seed, seen.digests, kept)
         task = task_class(dataset.classes)

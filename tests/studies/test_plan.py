@@ -29,8 +29,7 @@ def begin(trial):
 @pytest.mark.parametrize(
     ("study", "key", "value", "only", "row"),
     [
-        ("grid", "train.batch_size", 32, "batch64_rate0.1_*", "batch64_rate0.1_"),
-        ("depth", "model.width", 0.25, "wide", "wide"),
+        ("grid", "train.batch_size", 32, "batch*_rate0.1_*", "batch64_rate0.1_"),
         ("main", "model.name", "vgg", "cifar10_resnet*", "cifar10_resnet18"),
     ],
 )
@@ -45,7 +44,13 @@ def test_a_sweep_that_began_with_such_an_override_resumes(tmp_path, capsys):
     assert len(plan(RATES, tmp_path, {RATE: 0.05}, 1, None)) == 2
     assert "same config: r0.01, r0.1" in capsys.readouterr().err
     with pytest.raises(UserError, match="erases"):
-        plan(RATES, tmp_path, {RATE: 0.2}, 1, "r0.1")
+        plan(RATES, tmp_path, {RATE: 0.2}, 1, None)
+
+
+def test_one_row_may_be_tried_with_another_value(tmp_path, capsys):
+    (trial,) = plan(RATES, tmp_path, {RATE: 0.05}, 1, "r0.1")
+    assert trial.config.optimizer.learning_rate == 0.05
+    assert "replaces the study's own value in r0.1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["main", "regularization", "depth", "ablation"])

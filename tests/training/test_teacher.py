@@ -150,3 +150,19 @@ def test_an_unsuited_teacher_is_refused_with_the_cause(finished_run, tmp_path):
     ]:
         with pytest.raises(UserError, match=cause):
             helpers.prepare(options)
+
+
+@pytest.mark.slow
+def test_a_finished_student_outlives_its_starting_weights(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (300, 8, 8), np.uint8)
+    labels, options = np.arange(300) % 2, {"train.epochs": 1}
+    for name, x in ("start", 255 - images), ("teacher", images):
+        options["data.source"] = source = tmp_path / f"{name}.npz"
+        np.savez(source, x_train=x[:260], y_train=labels[:260], x_test=x[260:], y_test=labels[260:])
+        helpers.train(tmp_path / name, options)
+    options |= taught_by(
+        tmp_path / "teacher", model__pretrained=tmp_path / "start", train__calibrate="set_aside"
+    )
+    summary = helpers.train(tmp_path / "student", options)
+    shutil.rmtree(tmp_path / "start")
+    assert helpers.train(tmp_path / "student", options) == summary
