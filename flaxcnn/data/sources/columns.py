@@ -1,6 +1,5 @@
 """Which columns of a table hold the images, the labels, the groups and the parts."""
 
-import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -106,7 +105,6 @@ def part_in(column: str, cell: str) -> str | None:
     return roles.part_named(cell)
 
 
-@functools.lru_cache(4096)
 def key_of(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 

@@ -52,7 +52,7 @@ def gaps(chosen: Chosen) -> Iterator[str]:
             own = dict(zip(_kinds(names), names, strict=True)).get(kind)
             count += _values(table, own).count("") if own else len(table.row_numbers)
         if count:
-            yield f"{count:,} rows give no {name!r}, so it cannot keep them with any others."
+            yield f"{count:,} rows give no {name!r}, so the split cannot group them by it."
 
 
 def numbers(count: int, rows: Iterable[tuple[int, tuple[str, ...], Iterable[str]]]) -> np.ndarray:
