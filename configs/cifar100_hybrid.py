@@ -2,7 +2,7 @@
 
 flaxcnn train --config cifar100_hybrid
 
-Result: not measured; 84.2% top-1 is claimed.
+Result: 77.2% top-1 and 93.6% top-5 with one seed; 84.2% top-1 is claimed.
 """
 
 from ml_collections import ConfigDict
