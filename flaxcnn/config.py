@@ -20,6 +20,9 @@ from ml_collections import ConfigDict
 
 from flaxcnn.errors import UserError, brief, suggest
 
+# What messages and run.json call a source that is given from Python.
+IN_MEMORY = "the data in memory"
+
 
 def option(
     default: Any,

@@ -11,15 +11,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from flaxcnn.config import Config, as_setting, options, unknown_option, validate
+from flaxcnn.config import IN_MEMORY, Config, as_setting, options, unknown_option, validate
 from flaxcnn.errors import UserError, brief, suggest
 from flaxcnn.files import read_json
 
 _PACKAGE = Path(__file__).parent
 # A wheel has them inside the package, and a checkout beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-# The source in run.json of a run that was given its data from Python.
-_IN_MEMORY = "the data in memory"
 
 
 def find_config(name: str | Path) -> Path:
@@ -61,7 +59,7 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         config = override(config, {"inherited": _changed_settings(config)})
     if (
         is_stored
-        and read_json(path.with_name("run.json")).get("data", {}).get("source") == _IN_MEMORY
+        and read_json(path.with_name("run.json")).get("data", {}).get("source") == IN_MEMORY
     ):
         config = override(config, {"data.source": ""})  # The run never read the one it names.
     return override(config, overrides or {})

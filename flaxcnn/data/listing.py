@@ -80,8 +80,8 @@ class Listing:
             groups=None if self.groups is None else self.groups[rows],
         )
 
-    def noting(self, note: str) -> "Listing":
-        return dataclasses.replace(self, notes=(*self.notes, note))
+    def noting(self, *notes: str) -> "Listing":
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def with_label_rows(self) -> "Listing":
         if self.labels.ndim == 2:

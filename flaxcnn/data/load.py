@@ -9,12 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from flaxcnn import console
-from flaxcnn.config import DataConfig
+from flaxcnn.config import IN_MEMORY, DataConfig
 from flaxcnn.data import checks, duplicates, reading, sizing, sources, split
 from flaxcnn.data.dataset import NO_DIGESTS, RULES, Dataset, Framing, Images, Kept, Skipped, Split
 from flaxcnn.data.listing import Listing, composed
 from flaxcnn.data.sources import roles
-from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.data.views import select
 from flaxcnn.errors import UserError
 

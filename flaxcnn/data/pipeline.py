@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from flaxcnn.config import IN_MEMORY
 from flaxcnn.data import workers
 from flaxcnn.data.crops import Crops
 from flaxcnn.data.dataset import Images
-from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.data.transforms import Transforms
 from flaxcnn.data.views import Decoded, decoded_in
 from flaxcnn.host import core_count

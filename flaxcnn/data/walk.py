@@ -27,6 +27,7 @@ _MACHINE_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.EST
 
 # These mark a run or a sweep, whose plots are not photos even when it lies among them.
 # Other programs use these names too, so each comes with its first key.
+_UTF8_FLAG = 0x800
 _OWN_RECORDS = {"run.json": b"format_version", "sweep.json": b"title"}
 
 
@@ -58,6 +59,7 @@ class Files(abc.ABC):
     """`Originals` whose keys are relative paths with forward slashes."""
 
     location: str
+    notes: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def names(self) -> Iterable[str]:
@@ -141,6 +143,17 @@ class Zip(Files):
         except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
             raise UserError(f"{path} is not a readable zip ({error}). Copy it again.") from error
         self._members = {_member_name(member): member for member in self._archive.infolist()}
+        if guessed := next(filter(self._is_in_code_page, self.names()), None):
+            self.notes = (
+                f"The zip does not say how its names are encoded, so one is read as {guessed!r}. "
+                "If that is wrong, unpack the zip where it was made, and use the folder.",
+            )
+
+    def _is_in_code_page(self, name: str) -> bool:
+        """Windows writes names in its language's code page, and zipfile assumes the English one."""
+        member = self._members[name]
+        is_as_assumed = name == member_path(member.orig_filename)
+        return is_as_assumed and not (name.isascii() or member.flag_bits & _UTF8_FLAG)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Zip, (Path(self.location),)
@@ -209,7 +222,7 @@ def _walk(prefix: str, trail: tuple[Path, ...]) -> Iterator[str]:
 def _member_name(member: zipfile.ZipInfo) -> str:
     name = member.filename
     # macOS writes UTF-8 without the flag that says so, and zipfile then assumes code page 437.
-    if not member.flag_bits & 0x800:
+    if not member.flag_bits & _UTF8_FLAG:
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode("utf-8")
     return member_path(name)

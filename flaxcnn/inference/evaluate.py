@@ -8,13 +8,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from flaxcnn.config import validate
+from flaxcnn.config import IN_MEMORY, validate
 from flaxcnn.console import say
 from flaxcnn.data import sources
 from flaxcnn.data.dataset import NO_DIGESTS, Skipped, Split
 from flaxcnn.data.listing import some_of
 from flaxcnn.data.load import load_dataset, load_labelled
-from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.errors import UserError, brief
 from flaxcnn.inference.predictor import Predictor, load
 from flaxcnn.progress import counting

@@ -98,11 +98,9 @@ def _open(paths: Sequence[str | Path]) -> dict[str, Run]:
 def _destination(named: Path | None) -> Path:
     """Where to write. Only an earlier comparison, or a page named by the user, is replaced."""
     path = files.local_path(named or DEFAULT_OUTPUT)
-    is_named_page = named and path.suffix.lower() in (".html", ".htm")
-    if path.exists() and not is_named_page and not pages.is_page(path, "compare.html"):
-        raise UserError(
-            f"{path} exists and is not a flaxcnn comparison. Move it, or name another file with "
-            "--output."
+    if not (named and path.suffix.lower() in (".html", ".htm")):
+        files.check_replaceable(
+            "--output", path, "comparison", lambda page: pages.is_page(page, "compare.html")
         )
     return path
 

@@ -9,10 +9,9 @@ from typing import Any
 import filelock
 
 from flaxcnn import files
-from flaxcnn.config import Config, recipe_differences, validate
+from flaxcnn.config import IN_MEMORY, Config, recipe_differences, validate
 from flaxcnn.data import sources
 from flaxcnn.data.dataset import Dataset
-from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.errors import UserError
 from flaxcnn.models import fingerprint, registry, storage
 from flaxcnn.runs.folder import Run, TrainedOn, count_images

@@ -11,14 +11,13 @@ import numpy as np
 from flax import traverse_util
 
 from flaxcnn import effects, files
-from flaxcnn.config import Config, ModelConfig
+from flaxcnn.config import IN_MEMORY, Config, ModelConfig
 from flaxcnn.data.crops import Crops
 from flaxcnn.data.dataset import NO_DIGESTS, Dataset, Images, Kept
 from flaxcnn.data.load import load_dataset, with_validation
 from flaxcnn.data.pictures import Pictures
 from flaxcnn.data.pipeline import Order
 from flaxcnn.data.sources import is_name
-from flaxcnn.data.sources.arrays import IN_MEMORY
 from flaxcnn.data.transforms import Transforms
 from flaxcnn.errors import UserError, suggest
 from flaxcnn.models import costs, registry

@@ -155,6 +155,28 @@ def test_a_moved_or_zipped_copy_is_the_same_data(photos, load, pixels_of, tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("name", "encoding", "read_as"),
+    [
+        ("猫", "cp932", "öL"),
+        ("café", "cp850", "café"),
+        ("猫", "utf-8", None),
+        ("cat", "ascii", None),
+    ],
+)
+def test_a_zip_whose_names_must_be_guessed_says_so(photos, load, tmp_path, name, encoding, read_as):
+    stand_in = "@" * len(name.encode(encoding)) + "/"
+    root = photos({stand_in: 5, "chèvres": 5})
+    archive = Path(shutil.make_archive(tmp_path / "pets", "zip", root))
+    archive.write_bytes(
+        archive.read_bytes().replace(stand_in.encode(), f"{name}/".encode(encoding))
+    )
+    data = load(archive)
+    assert set(data.classes) == {read_as or name, "chèvres"}
+    notes = [note for note in data.notes if "encoded" in note]
+    assert [f"'{read_as}/" in note for note in notes] == ([True] if read_as else [])
+
+
+@pytest.mark.parametrize(
     ("options", "size", "stored"),
     [
         ({}, (128, 416), (128, 416)),

@@ -105,7 +105,7 @@ def test_many_runs_and_classes_are_summarised(make_run, capsys):
 def test_replaces_only_its_own_or_a_named_file(make_run):
     first, second, page = make_run("a", epochs=0), make_run("b", epochs=0), Path("compare.html")
     page.write_text("my notes")
-    with pytest.raises(UserError, match="not a flaxcnn comparison"):
+    with pytest.raises(UserError, match="not an earlier comparison"):
         compare_runs(first, second)
     assert page.read_text() == "my notes"
     compare_runs(first, output=page)
@@ -124,7 +124,7 @@ def test_mistakes(make_run):
     with pytest.raises(UserError, match="Cannot write"):
         compare(["run"], run.path / "run.json/compare.html")
     for taken in run.path, run.path / "run.json":
-        with pytest.raises(UserError, match="not a flaxcnn comparison"):
+        with pytest.raises(UserError, match="not an earlier comparison"):
             compare(["run"], taken)
 
 

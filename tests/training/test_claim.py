@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from flaxcnn import UserError, load_config, train
-from flaxcnn.data.sources.arrays import IN_MEMORY
+from flaxcnn.config import IN_MEMORY
 from tests import helpers
 
 

@@ -63,7 +63,7 @@ def list_source(
     cifar.refuse_python_version(path, files.all_names)
     if rules == 1:
         return folder.list_folders(files, files.image_names(), path, known_classes, None)
-    return tree.list_tree(files, path, config, multilabel, known_classes)
+    return tree.list_tree(files, path, config, multilabel, known_classes).noting(*files.notes)
 
 
 def refuse_unused_options(config: DataConfig, is_given: bool) -> None:

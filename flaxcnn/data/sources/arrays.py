@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from flaxcnn.config import IN_MEMORY
 from flaxcnn.data import cache
 from flaxcnn.data.depth import as_uint8
 from flaxcnn.data.in_memory import ArrayFile, Part, Pixels, Stack
 from flaxcnn.data.listing import HELD_OUT_NAMES, Listing, composed, some_of
 from flaxcnn.errors import UserError, suggest
 
-IN_MEMORY = "the data in memory"
 # A larger array of images is unpacked into the cache and read from there as needed.
 LARGEST_LOADED_BYTES = 2**28
 _IMAGE_KEYS = ("x_{}", "{}_images", "{}_x", "images_{}", "{}_data", "{}_set_x")

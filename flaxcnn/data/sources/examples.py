@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from flaxcnn.config import IN_MEMORY
 from flaxcnn.data.listing import HELD_OUT_NAMES, Listing, digest
-from flaxcnn.data.sources.arrays import IN_MEMORY, number_labels, numbered_listing
+from flaxcnn.data.sources.arrays import number_labels, numbered_listing
 from flaxcnn.errors import UserError, suggest
 from flaxcnn.progress import track
 
