@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from flaxcnn.models.architecture import Architecture
+from flaxcnn.models.initializers import Random
 from flaxcnn.models.layers import Layers, parameter
 from flaxcnn.models.spec import ModelSpec
 
-CONV_OPTIONS = {"use_bias": True, "kernel_init": nn.initializers.normal(0.02)}
+CONV_OPTIONS = {"use_bias": True, "kernel_init": Random(0.02**2, fan=None)}
 # Each block starts as nearly the identity.
 LAYER_SCALE = 1e-6
 # The first stage's channels, the blocks of each stage, and the tag of timm's ImageNet weights.

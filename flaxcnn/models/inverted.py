@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import flax.linen as nn
 import jax
 
+from flaxcnn.models.initializers import Random
 from flaxcnn.models.layers import Layers
 from flaxcnn.ops.activations import Activation
 
 # Each output of a depthwise kernel has only its window as inputs, however many channels there are.
-DEPTHWISE_INIT = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
+DEPTHWISE_INIT = Random(2.0, "fan_in")
 # A pointwise or depthwise kernel cannot start as a copy of its input's channels.
 IGNORED_OPTIONS = ("pooled_shortcuts", "identity_init")
 EARLY_LAYERS = ("conv_stem", "bn1", "blocks.0", "blocks.1", "blocks.2")

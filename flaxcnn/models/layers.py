@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from flaxcnn.errors import UserError
+from flaxcnn.models.initializers import DENSE_INIT, HE_NORMAL, IDENTITY_INIT, start
 from flaxcnn.ops import conv, norm, pool
 from flaxcnn.ops.activations import Activation, activate, lean_relu
 from flaxcnn.ops.lowering import Lowering
 from flaxcnn.ops.whitening import on_whitened_patches
 
-HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-# PyTorch's default for a linear layer, which the study's learning rate suits.
-DENSE_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 NORM_MOMENTUM = 0.1
 COLOUR_CHANNELS = 3
 
@@ -40,7 +38,7 @@ class Layers:
         options = {"use_bias": not self.batch_norm} | options
         is_plain = size > 1 and options.get("kernel_init", HE_NORMAL) is HE_NORMAL
         if self.identity_init and is_plain and x.shape[-1] > COLOUR_CHANNELS:
-            options["kernel_init"] = _identity_then_random
+            options["kernel_init"] = IDENTITY_INIT
         return Conv(features, size, self.lowering, name=name, **options)(x)
 
     def dense(self, x: jax.Array, features: int, name: str) -> jax.Array:
@@ -178,13 +176,6 @@ class Dropout(nn.Module):
         return (x * jnp.where(kept, jnp.float32(256 / (256 - dropped)), 0)).astype(x.dtype)
 
 
-def _identity_then_random(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The first filters copy one input channel each (Jordan, arXiv:2404.00498)."""
-    size, _, inputs, features = shape
-    copies = jnp.zeros(shape).at[size // 2, size // 2].set(jnp.eye(inputs, features))
-    return jnp.where(jnp.arange(features) < inputs, copies, DENSE_INIT(key, shape))
-
-
 def is_frozen(layer: str, frozen_layers: tuple[str, ...]) -> bool:
     """Whether a layer of the backbone is among them, or in a stage that is."""
     return any(f"{layer}.".startswith(f"{frozen}.") for frozen in frozen_layers)
@@ -193,7 +184,7 @@ def is_frozen(layer: str, frozen_layers: tuple[str, ...]) -> bool:
 def parameter(module: nn.Module, name: str, initializer: Any, *shape: int) -> jax.Array:
     """`module.param`, which would trace the initializer on every call to check the shape."""
     if module.is_initializing():
-        return module.param(name, initializer, shape)
+        return start(module, name, initializer, shape)
     stored: jax.Array | None = module.get_variable("params", name)
     if stored is None or stored.shape != shape:
         raise UserError(

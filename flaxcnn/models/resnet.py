@@ -6,7 +6,8 @@ import flax.linen as nn
 import jax
 
 from flaxcnn.models.architecture import Architecture
-from flaxcnn.models.layers import HE_NORMAL, Layers
+from flaxcnn.models.initializers import HE_NORMAL
+from flaxcnn.models.layers import Layers
 from flaxcnn.models.spec import ModelSpec
 from flaxcnn.ops.pool import halve
 

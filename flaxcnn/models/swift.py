@@ -6,11 +6,12 @@ import flax.linen as nn
 import jax
 
 from flaxcnn.models.architecture import Architecture
+from flaxcnn.models.initializers import Random
 from flaxcnn.models.layers import Layers
 from flaxcnn.models.spec import ModelSpec
 
 # For the first convolution. Filters of norm 1 keep the scale of whitened patches.
-WHITENING = {"whiten": True, "kernel_init": nn.initializers.lecun_normal()}
+WHITENING = {"whiten": True, "kernel_init": Random(1.0, "fan_in", "truncated_normal")}
 
 
 class Swift(nn.Module):

@@ -23,6 +23,7 @@ from flaxcnn.errors import UserError, suggest
 from flaxcnn.models import costs, registry
 from flaxcnn.models.classifier import Classifier, Variables, pixel_statistics
 from flaxcnn.models.fingerprint import fingerprint
+from flaxcnn.models.initializers import drawn_on_host
 from flaxcnn.models.layers import is_frozen
 from flaxcnn.models.pretrained import Pretrained
 from flaxcnn.models.spec import LARGEST_SMALL_IMAGE, ModelSpec
@@ -248,7 +249,11 @@ class Setup:
             return self._state_around(traverse_util.unflatten_dict(merged))
 
         given = self.pretrained, {"pixels": pixel_statistics(self.spec)}, self._initial_bias()
-        arguments = self.devices.replicate((np.uint32(self.config.seed), *given))
+        seed, drawn = np.uint32(self.config.seed), {}
+        # Otherwise only the head could be drawn there, which does not repay another trace.
+        if self.spec.options.name in registry.BUILT_IN and not self.pretrained:
+            drawn = drawn_on_host(self.model.initialize, jax.random.key(seed))
+        arguments = self.devices.replicate((seed, drawn, *given))
         return self.devices.jit(initialize, runs_once=True)(*arguments)
 
     def _state_around(self, variables: Variables) -> TrainState:
