@@ -152,15 +152,6 @@ def test_a_column_of_zeros_and_ones_among_others_is_no_group(root, table):
     assert (data.classes, data.held_out) == (("car", "dog", "person"), "20% split, seed 0")
 
 
-def test_such_a_column_beside_only_one_other_must_be_explained(root, table):
-    source = str(table("train.csv", "id,malignant,group", lambda n: (n, n % 2, n % 3 % 2)))
-    for multilabel in False, True:
-        with pytest.raises(UserError, match=r"'malignant', 'group' .* data.label_column"):
-            load_dataset(DataConfig(source=source), 0, multilabel=multilabel)
-    config = DataConfig(source=source, label_column="malignant,group")
-    assert load_dataset(config, 0, multilabel=True).classes == ("malignant", "group")
-
-
 @pytest.mark.parametrize(
     ("column", "cell", "message"),
     [

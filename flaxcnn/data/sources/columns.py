@@ -178,17 +178,14 @@ def _label_column(table: Table, free: list[str], known_classes: Collection[str])
 
 
 def _group_columns(table: Table, free: list[str], has_labels: bool) -> list[str]:
-    """A 0/1 column called person is a label beside car and dog, but unclear beside dog alone."""
+    """Beside car and dog, a 0/1 column called person is one more label."""
     flags = [] if has_labels else _flags(table, free)
     labels = [
         name
         for name in (flags if len(flags) > 1 else ())
         if not any(cell.isdecimal() and int(cell) > 1 for cell in _sample(table, name))
     ]
-    named = [name for name in free if _GROUPS.fullmatch(key_of(name))]
-    if set(named) & set(labels) and len(set(labels) - set(named)) < 2:
-        raise _which_labels(table, labels)
-    return [name for name in named if name not in labels]
+    return [name for name in free if _GROUPS.fullmatch(key_of(name)) and name not in labels]
 
 
 def _flags(table: Table, free: list[str]) -> list[str]:
