@@ -27,8 +27,8 @@ _MACHINE_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.EST
 
 # These mark a run or a sweep, whose plots are not photos even when it lies among them.
 # Other programs use these names too, so each comes with its first key.
-_UTF8_FLAG = 0x800
 _OWN_RECORDS = {"run.json": b"format_version", "sweep.json": b"title"}
+_UTF8_FLAG = 0x800
 
 
 def is_junk(name: str) -> bool:
@@ -145,8 +145,9 @@ class Zip(Files):
         self._members = {_member_name(member): member for member in self._archive.infolist()}
         if guessed := next(filter(self._is_in_code_page, self.names()), None):
             self.notes = (
-                f"The zip does not say how its names are encoded, so one is read as {guessed!r}. "
-                "If that is wrong, unpack the zip where it was made, and use the folder.",
+                "The zip does not say how its names are encoded. They are read as Western letters, "
+                f"such as {guessed!r}. If that is wrong, unpack the zip where it was made, and "
+                "use the folder.",
             )
 
     def _is_in_code_page(self, name: str) -> bool:

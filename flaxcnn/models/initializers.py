@@ -1,7 +1,8 @@
 """Random starting weights, and a way to draw them that compiles almost nothing.
 
-XLA takes a quarter of a second or more to compile each layer's draw. But a draw of any shape is
-the start of a longer, flat one from the same key, so a few lengths serve every layer.
+XLA takes a quarter of a second or more to compile each layer's draw. But with JAX's default
+generator, a draw of any shape is the start of a longer, flat one from the same key. So a few
+lengths serve every layer.
 """
 
 import contextvars

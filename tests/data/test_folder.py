@@ -174,6 +174,9 @@ def test_a_zip_whose_names_must_be_guessed_says_so(photos, load, tmp_path, name,
     assert set(data.classes) == {read_as or name, "chèvres"}
     notes = [note for note in data.notes if "encoded" in note]
     assert [f"'{read_as}/" in note for note in notes] == ([True] if read_as else [])
+    with pytest.raises(UserError) as refusal:
+        load(archive, label_pattern="(犬)")
+    assert ("encoded" in str(refusal.value)) == bool(read_as)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,10 @@ def list_source(
     cifar.refuse_python_version(path, files.all_names)
     if rules == 1:
         return folder.list_folders(files, files.image_names(), path, known_classes, None)
-    return tree.list_tree(files, path, config, multilabel, known_classes).noting(*files.notes)
+    try:
+        return tree.list_tree(files, path, config, multilabel, known_classes).noting(*files.notes)
+    except UserError as error:
+        raise UserError(" ".join([str(error), *files.notes])) from None
 
 
 def refuse_unused_options(config: DataConfig, is_given: bool) -> None:
