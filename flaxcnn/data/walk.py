@@ -59,7 +59,10 @@ class Files(abc.ABC):
     """`Originals` whose keys are relative paths with forward slashes."""
 
     location: str
-    notes: tuple[str, ...] = ()
+
+    def notes(self) -> list[str]:
+        """What the user should know about how the names were read."""
+        return []
 
     @abc.abstractmethod
     def names(self) -> Iterable[str]:
@@ -143,12 +146,15 @@ class Zip(Files):
         except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
             raise UserError(f"{path} is not a readable zip ({error}). Copy it again.") from error
         self._members = {_member_name(member): member for member in self._archive.infolist()}
-        if guessed := next(filter(self._is_in_code_page, self.names()), None):
-            self.notes = (
-                "The zip does not say how its names are encoded. They are read as Western letters, "
-                f"such as {guessed!r}. If that is wrong, unpack the zip where it was made, and "
-                "use the folder.",
-            )
+
+    def notes(self) -> list[str]:
+        if not (guessed := next(filter(self._is_in_code_page, self.names()), None)):
+            return []
+        return [
+            "The zip does not say how its names are encoded. They are read as Western letters, "
+            f"such as {guessed!r}. If that is wrong, unpack the zip where it was made, and "
+            "use the folder."
+        ]
 
     def _is_in_code_page(self, name: str) -> bool:
         """Windows writes names in its language's code page, and zipfile assumes the English one."""

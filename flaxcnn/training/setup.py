@@ -250,7 +250,7 @@ class Setup:
 
         given = self.pretrained, {"pixels": pixel_statistics(self.spec)}, self._initial_bias()
         seed, drawn = np.uint32(self.config.seed), {}
-        # Otherwise only the head could be drawn there, which does not repay another trace.
+        # A pretrained or registered model would save only its head's draw, for one more trace.
         if self.spec.options.name in registry.BUILT_IN and not self.pretrained:
             drawn = drawn_on_host(self.model.initialize, jax.random.key(seed))
         arguments = self.devices.replicate((seed, drawn, *given))

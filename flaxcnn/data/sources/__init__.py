@@ -64,9 +64,9 @@ def list_source(
     if rules == 1:
         return folder.list_folders(files, files.image_names(), path, known_classes, None)
     try:
-        return tree.list_tree(files, path, config, multilabel, known_classes).noting(*files.notes)
+        return tree.list_tree(files, path, config, multilabel, known_classes).noting(*files.notes())
     except UserError as error:
-        raise UserError(" ".join([str(error), *files.notes])) from None
+        raise UserError(" ".join([str(error), *files.notes()])) from None
 
 
 def refuse_unused_options(config: DataConfig, is_given: bool) -> None:
